@@ -1,0 +1,1 @@
+"""Video files, run folders and prompt scripts."""

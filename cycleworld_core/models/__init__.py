@@ -1,0 +1,1 @@
+"""The networks and the parts that make up a world."""

@@ -1,0 +1,99 @@
+"""The small autoencoder of the `balls` world.
+
+A latent frame holds four pictures, one per channel. Each is a 2x2 mosaic of coarse maps, one per colour,
+so a transformer token is one colour over four pictures and all colours share the same weights. Pictures
+are coded on their own: nothing about a chunk's past can leak to the corrector.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from scipy.interpolate import CubicSpline
+from torch import Tensor, nn
+
+from cycleworld_core.models.codec import Size, VideoCodec
+from cycleworld_core.simulators.balls import BACKGROUND, COLOURS
+
+PICTURES = 4  # per latent frame
+LAYERS = 4  # maps per picture
+MAP = 6  # side of a map
+FIELD = 4 * MAP  # side of the smooth fields that the decoder predicts
+SHARPNESS = 80.0  # turns an outline's zero crossing into an edge
+
+
+def to_latents(maps: Tensor) -> Tensor:
+    """[batch, pictures, layers, MAP, MAP] to latents."""
+    return rearrange(maps, "b (f c) (i j) y x -> b f c (i y) (j x)", c=PICTURES, i=2)
+
+
+def to_maps(latents: Tensor) -> Tensor:
+    return rearrange(latents, "b f c (i y) (j x) -> b (f c) (i j) y x", i=2, j=2)
+
+
+@dataclass(frozen=True)
+class BallCodecConfig:
+    width: int = 384
+
+
+class BallCodec(VideoCodec):
+    size_step = 2
+
+    def __init__(self, config: BallCodecConfig) -> None:
+        super().__init__()
+        self.config = config
+        width = config.width
+        self.separate = nn.Sequential(nn.Conv2d(3, 16, 1), nn.GELU(), nn.Conv2d(16, LAYERS, 1))
+        self.encoder = _mlp(FIELD**2, width, MAP**2)
+        self.decoder = _mlp(MAP**2, width, 2 * FIELD**2)
+
+    def latent_shape(self, size: Size) -> tuple[int, int, int]:
+        return PICTURES, 2 * MAP, 2 * MAP
+
+    def encode(self, pictures: Tensor) -> Tensor:
+        layers = self.separate(F.adaptive_avg_pool2d(pictures.flatten(0, 1), FIELD))
+        return to_latents(self.encoder(layers.flatten(-2)).view(*pictures.shape[:2], LAYERS, MAP, MAP))
+
+    def fields(self, latents: Tensor) -> Tensor:
+        """Each layer's outline and brightness: [batch, pictures, layers, 2, FIELD, FIELD]."""
+        return self.decoder(to_maps(latents).flatten(-2)).unflatten(-1, (2, FIELD, FIELD)).float()
+
+    def decode(self, latents: Tensor, size: Size, state: dict[str, Any]) -> Tensor:
+        return self._paint(self.fields(latents), size).movedim(-1, -3)
+
+    def frames(self, latents: Tensor, size: Size, state: dict[str, Any]) -> Tensor:
+        fields = self.fields(latents)
+        out = fields.new_empty(*fields.shape[:2], *size[::-1], 3, dtype=torch.uint8)
+        for picture, field in zip(out.flatten(0, 1), fields.flatten(0, 1), strict=True):  # one fits the CPU's cache
+            picture.copy_(self._paint(field, size).mul_(255).add_(0.5).clamp_(0, 255))
+        return out
+
+    def _paint(self, fields: Tensor, size: Size) -> Tensor:
+        """Fields [..., layers, 2, FIELD, FIELD] to pictures [..., height, width, 3]."""
+        across, down, palette, background = _canvas(size, fields.device)
+        outline, brightness = (down.T @ (x @ across) for x in fields.unbind(-3))
+        layers = F.hardsigmoid(SHARPNESS * outline) * brightness
+        return (layers.flatten(-2).mT @ palette + background).unflatten(-2, size[::-1])
+
+
+def _mlp(inputs: int, width: int, outputs: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(inputs, width), nn.GELU(), nn.Linear(width, width), nn.GELU(), nn.Linear(width, outputs)
+    )
+
+
+@lru_cache(maxsize=4)
+def _canvas(size: Size, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    across, down = (_enlargement(n).to(device) for n in size)
+    background = torch.tensor(BACKGROUND, device=device)
+    return across, down, torch.tensor(list(COLOURS.values()), device=device) - background, background
+
+
+def _enlargement(pixels: int) -> Tensor:
+    """Cubic interpolation along one axis, as a [FIELD, pixels] matrix. It extrapolates up to the walls."""
+    cells, points = ((np.arange(n) + 0.5) / n for n in (FIELD, pixels))
+    return torch.tensor(CubicSpline(cells, np.eye(FIELD))(points).T.copy()).float()

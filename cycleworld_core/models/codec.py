@@ -1,0 +1,50 @@
+"""What every codec offers. Pictures are [batch, pictures, 3, height, width] in [0, 1]."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Size = tuple[int, int]  # width, height
+
+
+class Codec(nn.Module, ABC):
+    config: Any
+    pictures_per_frame = 4
+    lone_first_picture = False
+    """Whether a video's first latent frame holds one picture only, as in Wan's codecs."""
+    size_step = 16
+    """Widths and heights are multiples of this."""
+
+    @abstractmethod
+    def latent_shape(self, size: Size) -> tuple[int, int, int]:
+        """Channels, height and width of a latent frame."""
+
+    @abstractmethod
+    def encode(self, pictures: Tensor) -> Tensor:
+        """A whole clip to latents [batch, frames, channels, height, width]."""
+
+    @abstractmethod
+    def decode(self, latents: Tensor, size: Size, state: dict[str, Any]) -> Tensor:
+        """The next latents of a stream. `state` starts empty and carries whatever the codec remembers."""
+
+    @abstractmethod
+    def frames(self, latents: Tensor, size: Size, state: dict[str, Any]) -> Tensor:
+        """`decode`, in the form that users get."""
+
+    def picture_count(self, frames: int) -> int:
+        """How many pictures a video's first `frames` latent frames hold."""
+        missing = (self.pictures_per_frame - 1) * self.lone_first_picture
+        return max(0, frames * self.pictures_per_frame - missing)
+
+
+class VideoCodec(Codec):
+    def frames(self, latents: Tensor, size: Size, state: dict[str, Any]) -> Tensor:
+        """uint8 [batch, pictures, height, width, 3]."""
+        return to_uint8(self.decode(latents, size, state))
+
+
+def to_uint8(pictures: Tensor) -> Tensor:
+    """[..., 3, height, width] in [0, 1] to [..., height, width, 3]."""
+    return pictures.float().mul(255).add_(0.5).clamp_(0, 255).to(torch.uint8).movedim(-3, -1).contiguous()

@@ -1,0 +1,27 @@
+"""What every text encoder offers."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a prompt was understood. Prompts with the same `text` have the same embedding."""
+
+    text: str
+    ignored: tuple[str, ...] = ()
+
+
+class TextEncoder(nn.Module, ABC):
+    config: Any
+
+    def read(self, prompt: str, opening: bool) -> Reading:
+        """Check a prompt, cheaply. `opening` says that it is for a video's first chunk."""
+        return Reading(" ".join(prompt.split()))
+
+    @abstractmethod
+    def embed(self, text: str) -> Tensor:
+        """The rows [length, text_dim] for the text of a reading, without padding."""

@@ -1,0 +1,139 @@
+"""The causal Wan transformer, built on diffusers' modules and keeping their parameter names.
+
+Latents are [batch, frames, channels, height, width]. Timesteps are [batch], from 0 (clean) to 1000.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.transformers.transformer_wan import WanTimeTextImageEmbedding
+from einops import rearrange
+from torch import Tensor, nn
+
+from cycleworld_core.models.block import CausalBlock, modulate
+from cycleworld_core.models.cache import KV, Past, Prefix, RollingCache
+from cycleworld_core.models.rotary import Rotation, rotation
+
+
+@dataclass(frozen=True)
+class TransformerConfig:
+    """The defaults are Wan2.1 1.3B."""
+
+    dim: int = 1536
+    num_heads: int = 12
+    ffn_dim: int = 8960
+    num_layers: int = 30
+    channels: int = 16
+    patch: int = 2
+    text_dim: int = 4096
+    text_len: int = 512
+    freq_dim: int = 256
+    eps: float = 1e-6
+    predicts: Literal["flow", "clean"] = "flow"
+    """A narrow network has no room to carry the noise to its output, so it predicts the clean latent."""
+    learned_positions: int = 0
+    """Tokens per frame that get a learned embedding. Rotary positions alone cannot tell where a wall is."""
+
+
+@dataclass(frozen=True)
+class Text:
+    """A prompt as one network's cross-attention reads it."""
+
+    layers: Sequence[KV]
+    bias: Tensor | None
+
+
+class CausalWan(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.config = c = config
+        patch = (1, c.patch, c.patch)
+        self.patch_embedding = nn.Conv3d(c.channels, c.dim, patch, patch)
+        self.condition_embedder = WanTimeTextImageEmbedding(c.dim, c.freq_dim, 6 * c.dim, c.text_dim)
+        self.blocks = nn.ModuleList(
+            CausalBlock(c.dim, c.ffn_dim, c.num_heads, cross_attn_norm=True, eps=c.eps)
+            for _ in range(c.num_layers)
+        )
+        self.proj_out = nn.Linear(c.dim, c.channels * c.patch**2)
+        self.scale_shift_table = nn.Parameter(torch.randn(1, 2, c.dim) / c.dim**0.5)
+        if c.learned_positions:
+            self.positions = nn.Parameter(torch.randn(c.learned_positions, c.dim) / 2)
+        with torch.no_grad():  # Training from scratch starts with half-open gates and a quiet output.
+            self.condition_embedder.time_proj.weight.zero_()
+            self.proj_out.weight.mul_(0.1)
+            for block in self.blocks:
+                block.scale_shift_table[:, 2::3] += 0.5
+
+    def forward(self, x: Tensor, t: Tensor, text: Text, start: int = 0, past: Past | None = None) -> Tensor:
+        """The network's raw output for frames that begin at index `start`. With no past it is Wan itself."""
+        h, e, time, angles = self._embed(x, t, start)
+        for i, block in enumerate(self.blocks):
+            h = block(h, time, angles, text.layers[i], text.bias, partial(_join, past, i))
+        shift, scale = (self.scale_shift_table + e[:, None]).chunk(2, 1)
+        out = self.proj_out(modulate(h, shift, scale, self.config.eps)).to(x.dtype)
+        p = self.config.patch
+        pattern = "b (f h w) (p q c) -> b f c (h p) (w q)"
+        return rearrange(out, pattern, f=x.shape[1], h=x.shape[3] // p, p=p, q=p)
+
+    def denoise(
+        self, x: Tensor, t: Tensor, sigma: Tensor | float, text: Text, start: int = 0, past: Past | None = None
+    ) -> Tensor:
+        """The estimate of the clean latent, for x = (1 − σ)·clean + σ·noise."""
+        out = self(x, t, text, start, past)
+        return out if self.config.predicts == "clean" else x - sigma * out
+
+    def remember(self, x: Tensor, t: Tensor, text: Text, start: int = 0, past: Past | None = None) -> Prefix:
+        """The context pass: every block's keys and values for x. It stops once the last ones are known."""
+        layers: list[KV] = []
+
+        def record(k: Tensor, v: Tensor) -> KV:
+            layers.append((k, v))
+            return _join(past, len(layers) - 1, k, v)
+
+        h, _, time, angles = self._embed(x, t, start)
+        *early, last = self.blocks
+        for i, block in enumerate(early):
+            h = block(h, time, angles, text.layers[i], text.bias, record)
+        record(*last.project(h, time, angles)[1:])
+        return Prefix(layers)
+
+    def read(self, embedding: Tensor) -> Text:
+        """Turn text-encoder rows [batch, length, text_dim] into each block's keys and values.
+
+        Wan pads with zero rows to `text_len` and attends to all of them. Equal rows act exactly like one
+        whose score is raised by the logarithm of their number, so only one is kept.
+        """
+        embedding, bias = embedding.to(self.proj_out.weight), None
+        if padding := self.config.text_len - embedding.shape[1]:
+            bias = F.pad(embedding.new_zeros(1, embedding.shape[1]), (0, 1), value=math.log(padding))
+            embedding = F.pad(embedding, (0, 0, 0, 1))
+        text = self.condition_embedder.text_embedder(embedding)
+        return Text([block.text_keys(text) for block in self.blocks], bias)
+
+    def new_cache(self, batch: int, size: tuple[int, int], window_frames: int, sink_frames: int) -> RollingCache:
+        """An empty cache for latents of this (height, width)."""
+        c = self.config
+        tokens = math.prod(size) // c.patch**2
+        zeros = partial(self.proj_out.weight.new_zeros, batch, window_frames * tokens, c.num_heads, c.dim // c.num_heads)
+        return RollingCache([(zeros(), zeros()) for _ in self.blocks], tokens, sink_frames)
+
+    def _embed(self, x: Tensor, t: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor, Rotation]:
+        c, embedder, weight = self.config, self.condition_embedder, self.patch_embedding.weight
+        # A convolution whose stride is its kernel is a linear layer on patches, and faster as one.
+        patches = rearrange(x.to(weight.dtype), "b f c (h p) (w q) -> b f (h w) (c p q)", p=c.patch, q=c.patch)
+        h = F.linear(patches, weight.flatten(1), self.patch_embedding.bias)
+        if c.learned_positions:
+            h = h + self.positions
+        e = embedder.time_embedder(embedder.timesteps_proj(t).to(weight.dtype))
+        time = embedder.time_proj(F.silu(e)).unflatten(1, (6, -1))
+        grid = (x.shape[1], x.shape[3] // c.patch, x.shape[4] // c.patch)
+        return h.flatten(1, 2), e, time, rotation(c.dim // c.num_heads, start, grid, x.device)
+
+
+def _join(past: Past | None, layer: int, k: Tensor, v: Tensor) -> KV:
+    return (k, v) if past is None else past.join(layer, k, v)

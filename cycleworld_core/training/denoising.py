@@ -1,0 +1,90 @@
+"""The plain denoising stage: predict a chunk from its neighbour. Forward it trains G; flipped it trains R."""
+
+from dataclasses import dataclass
+
+import torch
+from einops import reduce, repeat
+from torch import Tensor
+
+from cycleworld_core.errors import require
+from cycleworld_core.models.transformer import CausalWan
+from cycleworld_core.training.data import Source
+from cycleworld_core.training.learner import Learner, Optimiser
+from cycleworld_core.training.loop import Job, fit
+
+HUBER = 0.05
+
+
+@dataclass(frozen=True)
+class Denoising:
+    steps: int
+    batch: int = 128
+    openings: int = 0
+    """Further samples in each batch that have no context: a video's first chunk."""
+    pure_noise_share: float = 0.3
+    """Share of samples at the first timestep, where the context is all there is to go by."""
+    context_noise: float = 0.2
+    """Largest standard deviation added to the context, which in use is a network's imperfect output."""
+    context_dimming: float = 0.0
+    """Largest share by which a patch of the context is dimmed, so that the network learns to restore it."""
+    optimiser: Optimiser = Optimiser()
+
+    def __post_init__(self) -> None:
+        require(self.steps >= 0 and self.batch > 0, "steps cannot be negative, and batch must be 1 or more.")
+
+
+def noised(clean: Tensor, sigma: Tensor) -> Tensor:
+    return torch.lerp(clean, torch.randn_like(clean), sigma.view(-1, 1, 1, 1, 1))
+
+
+def draw_sigma(like: Tensor, pure_noise_share: float, shift: float = 5.0) -> Tensor:
+    """One noise level per batch row, spread as in Wan's shifted schedule."""
+    u = like.new_empty(len(like)).uniform_(0.05, 1)
+    return torch.where(torch.rand_like(u) < pure_noise_share, 1, shift * u / (1 + (shift - 1) * u))
+
+
+def corrupt(context: Tensor, config: Denoising, patch: int) -> Tensor:
+    batch, frames, _, height, width = context.shape
+    severity = context.new_empty(batch, 1, 1, 1, 1).uniform_() ** 2
+    ends = context.new_empty(2, batch, 1, 1, height // patch, width // patch).uniform_(-1, 0.3)
+    ramp = torch.lerp(ends[0], ends[1], torch.linspace(0, 1, frames).to(ends).view(-1, 1, 1, 1))
+    change = config.context_dimming * repeat(ramp, "b f 1 h w -> b f 1 (h p) (w q)", p=patch, q=patch)
+    return context + severity * (change * context + config.context_noise * torch.randn_like(context))
+
+
+def denoising_loss(
+    model: CausalWan, context: Tensor | None, noisy: Tensor, sigma: Tensor, embedding: Tensor, clean: Tensor
+) -> Tensor:
+    """A pseudo-Huber loss per token: a squared one spends the network on collisions that nobody can predict."""
+    text = model.read(embedding)
+    past = None if context is None else model.remember(context, torch.zeros_like(sigma), text)
+    start = 0 if context is None else context.shape[1]
+    estimate = model.denoise(noisy, 1000 * sigma, sigma.view(-1, 1, 1, 1, 1), text, start, past)
+    p = model.config.patch
+    error = reduce((estimate - clean) ** 2, "b f c (h p) (w q) -> b f h w", "mean", p=p, q=p)
+    return (error + HUBER**2).sqrt().mean()
+
+
+def train_denoiser(job: Job, model: CausalWan, source: Source, config: Denoising, reverse: bool = False) -> None:
+    learner, loss_of = Learner(model, config.optimiser), job.compiled(denoising_loss)
+
+    def term(context: Tensor | None, clean: Tensor, text: Tensor, pure_noise_share: float) -> Tensor:
+        clean, text = clean.to(job.device).contiguous(), text.to(job.device).contiguous()
+        sigma = draw_sigma(clean, pure_noise_share)
+        if context is not None:
+            context = corrupt(context.to(job.device), config, model.config.patch)
+        with job.autocast():
+            return loss_of(model, context, noised(clean, sigma), sigma, text, clean)
+
+    def loss(step: int) -> Tensor:
+        clips = source.clips(step, config.batch, 2)
+        if reverse:  # R is given the prompt of the chunk that it predicts, as G is.
+            clips = clips.flipped()
+        total = term(clips.latents[:, 0], clips.latents[:, 1], clips.text[:, 1], config.pure_noise_share)
+        if config.openings:
+            first = source.openings(step, config.openings, 1)
+            # Openings are mostly guesswork, and at full weight their gradient would drown the physics.
+            total = total + config.openings / config.batch / 2 * term(None, first.latents[:, 0], first.text[:, 0], 0.05)
+        return total
+
+    fit(job, config.steps, {"model": learner}, lambda step, at: {"loss": learner.learn(lambda: loss(step), at)})

@@ -1,0 +1,95 @@
+"""A network in training: its optimisers, learning-rate schedule and running average."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cycleworld_core.errors import require
+from cycleworld_core.training.parallel import shard_like, whole
+
+
+@dataclass(frozen=True)
+class Optimiser:
+    lr: float = 2e-3
+    betas: tuple[float, float] = (0.9, 0.98)
+    weight_decay: float = 0.03
+    muon: bool = True
+    """Train the matrices inside the blocks with Muon, which gets far more from each sample than AdamW."""
+    warmup: float = 0.01
+    """Share of the steps over which the rate rises from zero."""
+    decay: float = 0.7
+    """Share of the steps over which it falls to zero at the end."""
+    clip: float = 1.0
+    accumulate: int = 1
+    """Batches per update."""
+    ema: float = 0.0
+    """Decay of a running average of the weights, which is then the stage's result. 0 keeps none."""
+
+    def __post_init__(self) -> None:
+        require(self.lr > 0 and self.accumulate > 0, "lr and accumulate must be above 0.")
+        require(all(0 <= x <= 1 for x in (self.warmup, self.decay, self.ema)), "warmup, decay and ema lie in 0..1.")
+
+
+class Learner:
+    def __init__(self, model: nn.Module, config: Optimiser) -> None:
+        self.model, self.config = model, config
+        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.parameters = list(trained.values())
+        self.average = [p.detach().clone() for p in self.parameters] if config.ema else []
+        inner = {name for name, p in trained.items() if config.muon and p.ndim == 2 and name.startswith("blocks.")}
+        rest = [p for name, p in trained.items() if name not in inner]
+        decay = 0 if inner else config.weight_decay
+        self.optimisers: list[torch.optim.Optimizer] = [
+            torch.optim.AdamW(rest, config.lr, config.betas, weight_decay=decay, fused=True)
+        ]
+        if inner:
+            matrices = [p for name, p in trained.items() if name in inner]
+            self.optimisers.append(
+                torch.optim.Muon(matrices, config.lr, config.weight_decay, adjust_lr_fn="match_rms_adamw")
+            )
+        self.owner = {p: o for o in self.optimisers for p in o.param_groups[0]["params"]}
+
+    def learn(self, loss: Callable[[], Tensor], progress: float) -> Tensor:
+        """One update. `loss` draws a batch each time it is called; `progress` runs from 0 to 1."""
+        c = self.config
+        total = []
+        for _ in range(c.accumulate):
+            value = loss() / c.accumulate
+            value.backward()
+            total.append(value.detach())
+        norm = nn.utils.clip_grad_norm_(self.parameters, c.clip, foreach=True)
+        rate = c.lr * min(1, progress / c.warmup if c.warmup else 1, (1 - progress) / c.decay if c.decay else 1)
+        for optimiser in self.optimisers:
+            optimiser.param_groups[0]["lr"] = rate
+            optimiser.step()
+            optimiser.zero_grad()
+        if self.average:
+            torch._foreach_lerp_(self.average, [p.detach() for p in self.parameters], 1 - c.ema)
+        return torch.stack(total).sum() + 0 * norm  # not finite if the gradient was not
+
+    def state(self) -> dict[str, Any]:
+        """Whole tensors on the CPU, however the network is sharded. Every process must call this."""
+        return {
+            "parameters": [whole(p) for p in self.parameters],
+            "average": [whole(p) for p in self.average],
+            "moments": [{key: whole(x) for key, x in self._moments(p).items()} for p in self.parameters],
+        }
+
+    @torch.no_grad()
+    def restore(self, state: dict[str, Any]) -> None:
+        for mine, saved in zip(self.parameters + self.average, state["parameters"] + state["average"], strict=True):
+            mine.copy_(shard_like(saved, mine))
+        for p, moments in zip(self.parameters, state["moments"], strict=True):
+            self._moments(p).update({key: shard_like(x, p) for key, x in moments.items()})
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        """Leave the result in the network."""
+        for p, average in zip(self.parameters, self.average, strict=False):
+            p.copy_(average)
+
+    def _moments(self, p: Tensor) -> dict[str, Tensor]:
+        return self.owner[p].state[p]

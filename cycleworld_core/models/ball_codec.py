@@ -54,6 +54,10 @@ class BallCodec(VideoCodec):
     def latent_shape(self, size: Size) -> tuple[int, int, int]:
         return PICTURES, 2 * MAP, 2 * MAP
 
+    def coordinates(self, size: Size) -> tuple[Tensor, Tensor]:
+        cells = ((torch.arange(MAP) + 0.5) / MAP).repeat(2)
+        return cells, cells
+
     def encode(self, pictures: Tensor) -> Tensor:
         layers = self.separate(F.adaptive_avg_pool2d(pictures.flatten(0, 1), FIELD))
         return to_latents(self.encoder(layers.flatten(-2)).view(*pictures.shape[:2], LAYERS, MAP, MAP))

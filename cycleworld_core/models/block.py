@@ -28,10 +28,14 @@ class CausalBlock(WanTransformerBlock):
 
     def forward(  # type: ignore[override]
         self, h: Tensor, time: Tensor, rotation: Rotation, text: KV, text_bias: Tensor | None, join: Join
-    ) -> Tensor:
-        """h: [batch, tokens, dim]; time: [batch, 6, dim]."""
+    ) -> tuple[Tensor, KV]:
+        """The next h [batch, tokens, dim], and all the keys and values that it saw. time: [batch, 6, dim]."""
         q, k, v = self.project(h, time, rotation)
-        return self.finish(h, attend(q, *join(k, v)), time, text, text_bias)
+        k, v = join(k, v)
+        return self.finish(h, attend(q, k, v), time, text, text_bias), (k, v)
+
+    def keys(self, h: Tensor, time: Tensor, rotation: Rotation) -> KV:
+        return self.project(h, time, rotation)[1:]
 
     def project(self, h: Tensor, time: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         """Self-attention's queries, keys and values."""

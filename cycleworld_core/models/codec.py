@@ -14,6 +14,8 @@ class Codec(nn.Module, ABC):
     pictures_per_frame = 4
     lone_first_picture = False
     """Whether a video's first latent frame holds one picture only, as in Wan's codecs."""
+    remembers = False
+    """Whether decoding a chunk depends on the chunks before it."""
     size_step = 16
     """Widths and heights are multiples of this."""
 
@@ -32,6 +34,11 @@ class Codec(nn.Module, ABC):
     @abstractmethod
     def frames(self, latents: Tensor, size: Size, state: dict[str, Any]) -> Tensor:
         """`decode`, in the form that users get."""
+
+    def coordinates(self, size: Size) -> tuple[Tensor, Tensor]:
+        """Where each latent column and row lies in the picture, from 0 to 1."""
+        _, height, width = self.latent_shape(size)
+        return (torch.arange(width) + 0.5) / width, (torch.arange(height) + 0.5) / height
 
     def picture_count(self, frames: int) -> int:
         """How many pictures a video's first `frames` latent frames hold."""

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -17,6 +18,8 @@ class Reading:
 
 class TextEncoder(nn.Module, ABC):
     config: Any
+    device = torch.device("cpu")
+    """Where a large encoder runs. Embeddings always come back on the CPU."""
 
     def read(self, prompt: str, opening: bool) -> Reading:
         """Check a prompt, cheaply. `opening` says that it is for a video's first chunk."""

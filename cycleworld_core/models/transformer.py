@@ -7,14 +7,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from diffusers.models.transformers.transformer_wan import WanTimeTextImageEmbedding
 from einops import rearrange
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from cycleworld_core.errors import require
 from cycleworld_core.models.block import CausalBlock, modulate
 from cycleworld_core.models.cache import KV, Past, Prefix, RollingCache
 from cycleworld_core.models.rotary import Rotation, rotation
@@ -37,11 +39,10 @@ class TransformerConfig:
     predicts: Literal["flow", "clean"] = "flow"
     """A narrow network has no room to carry the noise to its output, so it predicts the clean latent."""
     learned_positions: int = 0
-    """Tokens per frame that get a learned embedding. Rotary positions alone cannot tell where a wall is."""
+    """Tokens per frame that get a learned embedding. Rotary positions alone cannot tell which token is which."""
 
 
-@dataclass(frozen=True)
-class Text:
+class Text(NamedTuple):
     """A prompt as one network's cross-attention reads it."""
 
     layers: Sequence[KV]
@@ -49,15 +50,18 @@ class Text:
 
 
 class CausalWan(nn.Module):
+    recompute = False
+    """Save memory in backward passes by computing each block's activations again."""
+    compiled = False
+
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config = c = config
         patch = (1, c.patch, c.patch)
         self.patch_embedding = nn.Conv3d(c.channels, c.dim, patch, patch)
         self.condition_embedder = WanTimeTextImageEmbedding(c.dim, c.freq_dim, 6 * c.dim, c.text_dim)
-        self.blocks = nn.ModuleList(
-            CausalBlock(c.dim, c.ffn_dim, c.num_heads, cross_attn_norm=True, eps=c.eps)
-            for _ in range(c.num_layers)
+        self.blocks: Sequence[CausalBlock] = nn.ModuleList(  # type: ignore[assignment]
+            CausalBlock(c.dim, c.ffn_dim, c.num_heads, cross_attn_norm=True, eps=c.eps) for _ in range(c.num_layers)
         )
         self.proj_out = nn.Linear(c.dim, c.channels * c.patch**2)
         self.scale_shift_table = nn.Parameter(torch.randn(1, 2, c.dim) / c.dim**0.5)
@@ -72,13 +76,12 @@ class CausalWan(nn.Module):
     def forward(self, x: Tensor, t: Tensor, text: Text, start: int = 0, past: Past | None = None) -> Tensor:
         """The network's raw output for frames that begin at index `start`. With no past it is Wan itself."""
         h, e, time, angles = self._embed(x, t, start)
-        for i, block in enumerate(self.blocks):
-            h = block(h, time, angles, text.layers[i], text.bias, partial(_join, past, i))
+        for i in range(len(self.blocks)):
+            h, _ = self._run(i, h, time, angles, text, past or Prefix())
         shift, scale = (self.scale_shift_table + e[:, None]).chunk(2, 1)
         out = self.proj_out(modulate(h, shift, scale, self.config.eps)).to(x.dtype)
         p = self.config.patch
-        pattern = "b (f h w) (p q c) -> b f c (h p) (w q)"
-        return rearrange(out, pattern, f=x.shape[1], h=x.shape[3] // p, p=p, q=p)
+        return rearrange(out, "b (f h w) (p q c) -> b f c (h p) (w q)", f=x.shape[1], h=x.shape[3] // p, p=p, q=p)
 
     def denoise(
         self, x: Tensor, t: Tensor, sigma: Tensor | float, text: Text, start: int = 0, past: Past | None = None
@@ -87,20 +90,17 @@ class CausalWan(nn.Module):
         out = self(x, t, text, start, past)
         return out if self.config.predicts == "clean" else x - sigma * out
 
-    def remember(self, x: Tensor, t: Tensor, text: Text, start: int = 0, past: Past | None = None) -> Prefix:
-        """The context pass: every block's keys and values for x. It stops once the last ones are known."""
-        layers: list[KV] = []
-
-        def record(k: Tensor, v: Tensor) -> KV:
-            layers.append((k, v))
-            return _join(past, len(layers) - 1, k, v)
-
+    def remember(self, x: Tensor, t: Tensor, text: Text, start: int = 0, past: Past | None = None) -> Past:
+        """The context pass: `past` with x's keys and values added. It stops once the last block's are known."""
         h, _, time, angles = self._embed(x, t, start)
-        *early, last = self.blocks
-        for i, block in enumerate(early):
-            h = block(h, time, angles, text.layers[i], text.bias, record)
-        record(*last.project(h, time, angles)[1:])
-        return Prefix(layers)
+        past, layers = past or Prefix(), []
+        for i, block in enumerate(self.blocks):
+            if i + 1 < len(self.blocks):
+                h, kv = self._run(i, h, time, angles, text, past)
+            else:
+                kv = past.join(i, *block.keys(h, time, angles))
+            layers.append(kv)
+        return past.extended(layers, x.shape[1])
 
     def read(self, embedding: Tensor) -> Text:
         """Turn text-encoder rows [batch, length, text_dim] into each block's keys and values.
@@ -108,19 +108,37 @@ class CausalWan(nn.Module):
         Wan pads with zero rows to `text_len` and attends to all of them. Equal rows act exactly like one
         whose score is raised by the logarithm of their number, so only one is kept.
         """
+        c, (length, width) = self.config, embedding.shape[1:]
+        require(
+            length <= c.text_len and width == c.text_dim,
+            f"An embedding must have at most {c.text_len} rows of {c.text_dim} numbers, not {length} of {width}.",
+        )
         embedding, bias = embedding.to(self.proj_out.weight), None
-        if padding := self.config.text_len - embedding.shape[1]:
-            bias = F.pad(embedding.new_zeros(1, embedding.shape[1]), (0, 1), value=math.log(padding))
+        if self.compiled:  # One shape serves every prompt.
+            embedding = F.pad(embedding, (0, 0, 0, c.text_len - length))
+        elif length < c.text_len:
+            bias = F.pad(embedding.new_zeros(1, length), (0, 1), value=math.log(c.text_len - length))
             embedding = F.pad(embedding, (0, 0, 0, 1))
         text = self.condition_embedder.text_embedder(embedding)
         return Text([block.text_keys(text) for block in self.blocks], bias)
 
-    def new_cache(self, batch: int, size: tuple[int, int], window_frames: int, sink_frames: int) -> RollingCache:
+    def new_cache(self, batch: int, size: Sequence[int], context_frames: int, sink_frames: int) -> RollingCache:
         """An empty cache for latents of this (height, width)."""
         c = self.config
         tokens = math.prod(size) // c.patch**2
-        zeros = partial(self.proj_out.weight.new_zeros, batch, window_frames * tokens, c.num_heads, c.dim // c.num_heads)
+        shape, weight = (batch, context_frames * tokens, c.num_heads, self.head_dim), self.proj_out.weight
+        zeros = partial(torch.zeros, shape, dtype=weight.dtype, device=weight.device)
         return RollingCache([(zeros(), zeros()) for _ in self.blocks], tokens, sink_frames)
+
+    @property
+    def head_dim(self) -> int:
+        return self.config.dim // self.config.num_heads
+
+    def _run(self, i: int, h: Tensor, time: Tensor, angles: Rotation, text: Text, past: Past) -> tuple[Tensor, KV]:
+        arguments = (h, time, angles, text.layers[i], text.bias, partial(past.join, i))
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(self.blocks[i], *arguments, use_reentrant=False, preserve_rng_state=False)
+        return self.blocks[i](*arguments)
 
     def _embed(self, x: Tensor, t: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor, Rotation]:
         c, embedder, weight = self.config, self.condition_embedder, self.patch_embedding.weight
@@ -132,8 +150,4 @@ class CausalWan(nn.Module):
         e = embedder.time_embedder(embedder.timesteps_proj(t).to(weight.dtype))
         time = embedder.time_proj(F.silu(e)).unflatten(1, (6, -1))
         grid = (x.shape[1], x.shape[3] // c.patch, x.shape[4] // c.patch)
-        return h.flatten(1, 2), e, time, rotation(c.dim // c.num_heads, start, grid, x.device)
-
-
-def _join(past: Past | None, layer: int, k: Tensor, v: Tensor) -> KV:
-    return (k, v) if past is None else past.join(layer, k, v)
+        return h.flatten(1, 2), e, time, rotation(self.head_dim, start, grid, x.device)

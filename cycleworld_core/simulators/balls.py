@@ -22,6 +22,7 @@ G = 0.25
 GRAVITY = {"none": (0.0, 0.0), "down": (0.0, G), "up": (0.0, -G), "left": (-G, 0.0), "right": (G, 0.0)}
 START_SPEED = (0.2, 0.5)
 FPS = 16
+CHUNK = 12  # pictures
 SUBSTEPS = 16
 PAIRS = np.triu_indices(len(COLOURS), 1)
 

@@ -12,10 +12,10 @@ from cycleworld_core.models.ball_codec import MAP, to_latents
 from cycleworld_core.models.lexicon import embed
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.simulators import balls
+from cycleworld_core.simulators.balls import CHUNK
 from cycleworld_core.simulators.drawing import colour_maps
 from cycleworld_core.training.data import Clips
 
-CHUNK = 12  # pictures
 COUNT_ODDS = np.array([1, 2, 3, 3]) / 9  # of one to four balls: crowded scenes are the hard ones
 STEPS_PER_POOL = 1000
 
@@ -48,20 +48,22 @@ class BallClips:
     switch_share: float = 0.25
     """Share of clips whose second chunk starts a new prompt."""
 
-    def clips(self, step: int, batch: int, chunks: int) -> Clips:
+    def clips(self, step: int, batch: int, chunks: int, steady: bool = False) -> Clips:
         pool = simulate_pool(step // STEPS_PER_POOL, self.scenes, self.chunks, True)
         starts = self.chunks - chunks + 1
         switches = F.pad(pool.gravity.diff() != 0, (0, 1))[:, :starts]
         odds = torch.where(switches, self.switch_share / switches.sum(), (1 - self.switch_share) / (~switches).sum())
+        if steady:
+            odds = (pool.gravity.unfold(1, chunks, 1).diff() == 0).all(-1).float()
         early = torch.linspace(1, 0.1, starts) ** 2  # Most videos are short, and their balls slow.
         index = torch.multinomial((odds * early).flatten(), batch, replacement=True)
         return _cut(pool, index // starts, (index % starts)[:, None] + torch.arange(chunks), named=None)
 
-    def openings(self, step: int, batch: int, chunks: int) -> Clips:
-        pool = simulate_pool(step // STEPS_PER_POOL, 32 * self.scenes, chunks, False)
+    def openings(self, step: int, batch: int) -> Clips:
+        pool = simulate_pool(step // STEPS_PER_POOL, 32 * self.scenes, 1, False)
         scene = torch.randint(len(pool.present), (batch,))
         named = pool.present[scene] & (torch.rand(batch, 1) > 0.1)  # A first prompt may name no ball.
-        return _cut(pool, scene, torch.arange(chunks).expand(batch, -1), named)
+        return _cut(pool, scene, torch.zeros_like(scene)[:, None], named)
 
 
 def _cut(pool: Pool, scene: Tensor, chunk: Tensor, named: Tensor | None) -> Clips:

@@ -17,8 +17,9 @@ from cycleworld_core.models.ball_codec import FIELD, LAYERS, MAP, PICTURES, Ball
 from cycleworld_core.simulators.balls import RADIUS
 from cycleworld_core.simulators.drawing import BLUR, PEAK, colour_maps, render, shading
 from cycleworld_core.training.ball_clips import STEPS_PER_POOL, simulate_pool
+from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner, Optimiser
-from cycleworld_core.training.loop import Job, fit
+from cycleworld_core.training.loop import fit_one
 
 RIM = math.exp(-0.5 * (RADIUS / BLUR) ** 2)  # a spot's height at the ball's rim, over that at its centre
 
@@ -57,8 +58,8 @@ def decoder_loss(codec: BallCodec, batch: int, noise: float, device: str) -> Ten
     return (error.mean((-2, -1)) + 1e-5).sqrt().mean()
 
 
-def train_ball_codec(job: Job, codec: BallCodec, config: BallCodecTraining) -> None:
-    learner = Learner(codec, config.optimiser)
+def train_ball_codec(job: Job, codec: BallCodec, config: BallCodecTraining) -> BallCodec:
+    codec.to(job.device)
 
     def loss(step: int) -> Tensor:
         pool = simulate_pool(step // STEPS_PER_POOL, config.scenes, 1, False)
@@ -67,4 +68,5 @@ def train_ball_codec(job: Job, codec: BallCodec, config: BallCodecTraining) -> N
         coding = encoder_loss(codec, position, pool.present[scene], job.device)
         return coding + decoder_loss(codec, config.batch, config.latent_noise, job.device)
 
-    fit(job, config.steps, {"model": learner}, lambda step, at: {"loss": learner.learn(lambda: loss(step), at)})
+    fit_one(job, config.steps, Learner(codec, config.optimiser), loss)
+    return codec

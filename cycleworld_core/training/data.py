@@ -1,9 +1,12 @@
 """What the stages ask of training data. All draws come from torch's global generator, which the loop seeds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 
 @dataclass(frozen=True)
@@ -17,8 +20,31 @@ class Clips:
 
 
 class Source(Protocol):
-    def clips(self, step: int, batch: int, chunks: int) -> Clips:
-        """Consecutive chunks from anywhere in a video."""
+    def clips(self, step: int, batch: int, chunks: int, steady: bool = False) -> Clips:
+        """Consecutive chunks from anywhere in a video. `steady` clips lie under one prompt."""
 
-    def openings(self, step: int, batch: int, chunks: int) -> Clips:
-        """The first chunks of videos, each under one prompt."""
+    def openings(self, step: int, batch: int) -> Clips:
+        """Single chunks that a video could begin with."""
+
+
+@dataclass(frozen=True)
+class Bank:
+    """A fixed set of encoded videos, each under one prompt."""
+
+    latents: Sequence[Tensor]  # each [frames, channels, height, width]
+    texts: Sequence[Tensor]  # each [length, text_dim]
+    chunk_frames: int = 3
+    stride: int = 1
+    """Clips start at multiples of this many frames."""
+
+    def clips(self, step: int, batch: int, chunks: int, steady: bool = False) -> Clips:
+        frames = chunks * self.chunk_frames
+        starts = torch.tensor([max(0, (len(x) - frames) // self.stride + 1) for x in self.latents])
+        videos = torch.multinomial(starts.float(), batch, replacement=True).tolist()
+        firsts = (self.stride * (torch.rand(batch) * starts[videos]).long()).tolist()
+        latents = torch.stack([self.latents[v][f : f + frames] for v, f in zip(videos, firsts, strict=True)])
+        text = pad_sequence([self.texts[v] for v in videos], batch_first=True)
+        return Clips(latents.float().unflatten(1, (chunks, -1)), text.float()[:, None].expand(-1, chunks, -1, -1))
+
+    def openings(self, step: int, batch: int) -> Clips:
+        return self.clips(step, batch, 1)

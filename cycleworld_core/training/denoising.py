@@ -1,5 +1,6 @@
 """The plain denoising stage: predict a chunk from its neighbour. Forward it trains G; flipped it trains R."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -7,10 +8,12 @@ from einops import reduce, repeat
 from torch import Tensor
 
 from cycleworld_core.errors import require
+from cycleworld_core.models.schedule import shifted
 from cycleworld_core.models.transformer import CausalWan
 from cycleworld_core.training.data import Source
+from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner, Optimiser
-from cycleworld_core.training.loop import Job, fit
+from cycleworld_core.training.loop import fit_one
 
 HUBER = 0.05
 
@@ -27,6 +30,8 @@ class Denoising:
     """Largest standard deviation added to the context, which in use is a network's imperfect output."""
     context_dimming: float = 0.0
     """Largest share by which a patch of the context is dimmed, so that the network learns to restore it."""
+    lora_rank: int = 0
+    """Train an adapter of this rank instead of all weights."""
     optimiser: Optimiser = Optimiser()
 
     def __post_init__(self) -> None:
@@ -37,10 +42,10 @@ def noised(clean: Tensor, sigma: Tensor) -> Tensor:
     return torch.lerp(clean, torch.randn_like(clean), sigma.view(-1, 1, 1, 1, 1))
 
 
-def draw_sigma(like: Tensor, pure_noise_share: float, shift: float = 5.0) -> Tensor:
+def draw_sigma(like: Tensor, pure_noise_share: float) -> Tensor:
     """One noise level per batch row, spread as in Wan's shifted schedule."""
     u = like.new_empty(len(like)).uniform_(0.05, 1)
-    return torch.where(torch.rand_like(u) < pure_noise_share, 1, shift * u / (1 + (shift - 1) * u))
+    return torch.where(torch.rand_like(u) < pure_noise_share, 1, shifted(u, 5.0))
 
 
 def corrupt(context: Tensor, config: Denoising, patch: int) -> Tensor:
@@ -65,8 +70,9 @@ def denoising_loss(
     return (error + HUBER**2).sqrt().mean()
 
 
-def train_denoiser(job: Job, model: CausalWan, source: Source, config: Denoising, reverse: bool = False) -> None:
-    learner, loss_of = Learner(model, config.optimiser), job.compiled(denoising_loss)
+def pair_loss(job: Job, model: CausalWan, source: Source, config: Denoising, reverse: bool = False) -> Callable[[int], Tensor]:
+    """The loss of a fresh batch, as a function of the step."""
+    loss_of = job.compiled(denoising_loss)
 
     def term(context: Tensor | None, clean: Tensor, text: Tensor, pure_noise_share: float) -> Tensor:
         clean, text = clean.to(job.device).contiguous(), text.to(job.device).contiguous()
@@ -82,9 +88,15 @@ def train_denoiser(job: Job, model: CausalWan, source: Source, config: Denoising
             clips = clips.flipped()
         total = term(clips.latents[:, 0], clips.latents[:, 1], clips.text[:, 1], config.pure_noise_share)
         if config.openings:
-            first = source.openings(step, config.openings, 1)
+            first = source.openings(step, config.openings)
             # Openings are mostly guesswork, and at full weight their gradient would drown the physics.
             total = total + config.openings / config.batch / 2 * term(None, first.latents[:, 0], first.text[:, 0], 0.05)
         return total
 
-    fit(job, config.steps, {"model": learner}, lambda step, at: {"loss": learner.learn(lambda: loss(step), at)})
+    return loss
+
+
+def train_denoiser(job: Job, start: CausalWan, source: Source, config: Denoising, reverse: bool = False) -> CausalWan:
+    model = job.trainee(start, config.lora_rank)
+    fit_one(job, config.steps, Learner(model, config.optimiser), pair_loss(job, model, source, config, reverse))
+    return job.result(model, start)

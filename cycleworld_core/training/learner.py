@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from cycleworld_core.errors import require
-from cycleworld_core.training.parallel import shard_like, whole
+from cycleworld_core.randomness import seed_for
+from cycleworld_core.training.parallel import average_unsharded, rank, shard_like, whole
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Learner:
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.parameters = list(trained.values())
         self.average = [p.detach().clone() for p in self.parameters] if config.ema else []
-        inner = {name for name, p in trained.items() if config.muon and p.ndim == 2 and name.startswith("blocks.")}
+        inner = {name for name, p in trained.items() if config.muon and p.ndim == 2 and "blocks." in name}
         rest = [p for name, p in trained.items() if name not in inner]
         decay = 0 if inner else config.weight_decay
         self.optimisers: list[torch.optim.Optimizer] = [
@@ -52,15 +53,22 @@ class Learner:
             )
         self.owner = {p: o for o in self.optimisers for p in o.param_groups[0]["params"]}
 
-    def learn(self, loss: Callable[[], Tensor], progress: float) -> Tensor:
-        """One update. `loss` draws a batch each time it is called; `progress` runs from 0 to 1."""
-        c = self.config
-        total = []
-        for _ in range(c.accumulate):
-            value = loss() / c.accumulate
+    def learn(self, loss: Callable[[int], Tensor], progress: float) -> Tensor:
+        """One update, at a `progress` from 0 to 1. `loss` draws the batch of a slot.
+
+        An update has `accumulate` slots per process, each with its own seed, so two processes compute
+        what one does with twice the accumulation.
+        """
+        c, key, total = self.config, int(torch.randint(2**62, ())), []
+        self.model.zero_grad()
+        for slot in range(rank() * c.accumulate, (rank() + 1) * c.accumulate):
+            torch.manual_seed(seed_for(key, slot))
+            value = loss(slot) / c.accumulate
             value.backward()
             total.append(value.detach())
-        norm = nn.utils.clip_grad_norm_(self.parameters, c.clip, foreach=True)
+        torch.manual_seed(key)
+        average_unsharded([p.grad for p in self.parameters if p.grad is not None])
+        norm = whole(nn.utils.clip_grad_norm_(self.parameters, c.clip))
         rate = c.lr * min(1, progress / c.warmup if c.warmup else 1, (1 - progress) / c.decay if c.decay else 1)
         for optimiser in self.optimisers:
             optimiser.param_groups[0]["lr"] = rate
@@ -68,7 +76,7 @@ class Learner:
             optimiser.zero_grad()
         if self.average:
             torch._foreach_lerp_(self.average, [p.detach() for p in self.parameters], 1 - c.ema)
-        return torch.stack(total).sum() + 0 * norm  # not finite if the gradient was not
+        return torch.stack(total).sum().cpu() + 0 * norm  # not finite if the gradient was not
 
     def state(self) -> dict[str, Any]:
         """Whole tensors on the CPU, however the network is sharded. Every process must call this."""

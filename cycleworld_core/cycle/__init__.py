@@ -1,0 +1,1 @@
+"""The method itself, as functions of tensors and callables."""

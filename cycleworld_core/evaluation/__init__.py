@@ -1,0 +1,1 @@
+"""Scores, the drift bound, the paper's protocols, and speed."""

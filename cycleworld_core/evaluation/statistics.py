@@ -1,0 +1,49 @@
+"""Scores with 95% intervals, from resampling whole videos."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float | None
+    """None if nothing could be measured."""
+    low: float | None
+    high: float | None
+    samples: int
+
+    def __format__(self, spec: str) -> str:
+        return "n/a" if self.value is None else f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
+
+
+@dataclass(frozen=True)
+class Tally:
+    """A score as a sum over a count, with one entry per video."""
+
+    total: NDArray[np.float64]
+    count: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, values: ArrayLike, counted: ArrayLike = True) -> "Tally":
+        """The mean of values [videos, ...], where `counted` holds."""
+        values, counted = np.broadcast_arrays(values, counted)
+        axes = tuple(range(1, values.ndim))
+        return cls(np.where(counted, values, 0).sum(axes, float), counted.sum(axes, float))
+
+    def estimate(self, minus: "Tally | None" = None) -> Estimate:
+        """The score, or its paired difference from that of the same seeds under another setting."""
+        n = len(self.total)
+        picks = np.concatenate([np.arange(n)[None], np.random.default_rng(0).integers(n, size=(RESAMPLES, n))])
+        scores = self._ratio(picks) - (minus._ratio(picks) if minus else 0)
+        if np.isnan(scores[0]):
+            return Estimate(None, None, None, n)
+        low, high = np.nanpercentile(scores[1:], [2.5, 97.5])
+        return Estimate(float(scores[0]), float(low), float(high), n)
+
+    def _ratio(self, picks: NDArray[np.int64]) -> NDArray[np.float64]:
+        count = self.count[picks].sum(1)
+        return self.total[picks].sum(1) / np.where(count > 0, count, np.nan)

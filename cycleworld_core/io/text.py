@@ -1,0 +1,68 @@
+"""Text files and tables, as people save them."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cycleworld_core.errors import Refusal, require
+
+MAX_BYTES = 200 * 2**20
+
+
+def read_text(path: Path) -> str:
+    try:
+        require(path.stat().st_size <= MAX_BYTES, f"{path} is larger than {MAX_BYTES // 2**20} MB. Split it.")
+        text = path.read_text("utf-8-sig")
+    except OSError as error:
+        raise Refusal(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError:
+        text = "\0"
+    require("\0" not in text, f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.")
+    return text
+
+
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
+    return [(n, line.strip()) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+
+
+def read_rows(path: Path) -> list[tuple[int, list[str]]]:
+    """The rows that are not blank, with their line numbers. The first row shows what separates the cells."""
+    text = re.sub(r"\A\s*sep=.(?=\n)", "", read_text(path))  # Excel's hint
+    first = text.lstrip().partition("\n")[0]
+    separator = next((mark for mark in "\t;" if mark in re.sub(r'".*?"', "", first)), ",")
+    reader = csv.reader(io.StringIO(re.sub(r"(?m)[ ]+$", "", text)), delimiter=separator, skipinitialspace=True, strict=True)
+    rows, line = [], 1
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            rows += [(line, cells)] if any(cells) else []
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise Refusal(f"{path}, line {line}: a quotation mark is out of place or never closed.") from error
+    return rows
+
+
+def number(cell: str, name: str) -> float:
+    """Accepts a decimal comma."""
+    try:
+        return float(cell.replace(",", ".").replace("−", "-"))
+    except ValueError as error:
+        raise Refusal(f"{name} must be a number, not {cell[:40]!r}.") from error
+
+
+@contextmanager
+def located(path: object, line: int | None = None) -> Iterator[None]:
+    """Prefix refusals with the place that they are about."""
+    try:
+        yield
+    except Refusal as error:
+        raise Refusal(f"{path}{'' if line is None else f', line {line}'}: {error}") from error
+
+
+def as_text_cell(text: str) -> str:
+    """A cell that a spreadsheet will not run as a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,75 @@
+"""Everything needed to make video."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from cycleworld_core.errors import Refusal
+from cycleworld_core.models.codec import Codec, Size, VideoCodec
+from cycleworld_core.models.corrector import Corrector
+from cycleworld_core.models.schedule import Sampler
+from cycleworld_core.models.text import TextEncoder
+from cycleworld_core.models.transformer import CausalWan
+
+
+@dataclass(frozen=True)
+class Card:
+    """A world's description and settings."""
+
+    name: str
+    licence: str
+    """Of the world and of all that it derives from."""
+    description: str = ""
+    size: Size = (832, 480)
+    fps: float = 16.0
+    sampler: Sampler = Sampler()
+    examples: tuple[str, ...] = ()
+    """Prompts that make a good video when played in order."""
+    needs_gpu: bool = False
+    space: str = ""
+    """Names the codec and text encoder together. Worlds in one space can share a corrector."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class World:
+    card: Card
+    text_encoder: TextEncoder
+    generator: CausalWan
+    codec: Codec
+    corrector: Corrector | None = None
+    variant: str | None = None
+    hashes: Mapping[str, str] = field(default_factory=dict)
+    """SHA-256 of each part's weight file."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.generator.proj_out.weight.device
+
+    @property
+    def precision(self) -> str:
+        return str(self.generator.proj_out.weight.dtype).removeprefix("torch.")
+
+    @property
+    def has_pictures(self) -> bool:
+        """False for a world of arrays."""
+        return isinstance(self.codec, VideoCodec)
+
+    @property
+    def chunk_shape(self) -> tuple[int, int, int, int]:
+        return self.card.sampler.chunk_frames, *self.codec.latent_shape(self.card.size)
+
+    @property
+    def chunk_seconds(self) -> float:
+        return self.card.sampler.chunk_frames * self.codec.pictures_per_frame / self.card.fps
+
+    def need_corrector(self) -> Corrector:
+        if self.corrector is None:
+            raise Refusal(
+                f"The world {self.card.name} has no corrector, and the cycle needs one. Fit one with "
+                "`cycleworld train corrector --world WORLD --out DIR`, then pass --corrector DIR/corrector."
+            )
+        return self.corrector
+
+    def __repr__(self) -> str:
+        return f"World({self.card.name!r}, size={self.card.size}, device={str(self.device)!r})"

@@ -1,0 +1,1 @@
+"""Making video, one chunk at a time."""

@@ -1,0 +1,73 @@
+"""Prompts: a text, a blend of texts with weights, or an embedding."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from cycleworld_core.errors import require, require_number
+from cycleworld_core.models.text import TextEncoder
+
+Blend = dict[str, float]
+Prompt = str | Mapping[str, float] | Tensor
+MAX_CHARACTERS = 20_000
+
+
+def as_blend(prompt: str | Mapping[str, float]) -> Blend:
+    """Texts with weights that sum to 1."""
+    weights = {prompt: 1.0} if isinstance(prompt, str) else prompt
+    require(isinstance(weights, Mapping), f"A prompt is a text or {{text: weight}}, not {type(prompt).__name__}.")
+    for text, weight in weights.items():
+        require(isinstance(text, str) and text.strip(), "A prompt is empty. Describe what the video should show.")
+        require(len(text) <= MAX_CHARACTERS, f"A prompt is longer than {MAX_CHARACTERS:,} characters.")
+        require_number("A prompt's weight", weight, 0, 10**9)
+    total = sum(weights.values())
+    require(total > 0, "A blend needs a prompt with a weight above 0.")
+    total = 1 if abs(total - 1) < 1e-9 else total  # so that a blend passes through unchanged
+    return {text: float(weight / total) for text, weight in weights.items() if weight}
+
+
+def as_rows(prompt: Prompt | Sequence[Prompt], batch: int) -> tuple[Blend | Tensor, ...]:
+    """One checked prompt per batch row."""
+    several = isinstance(prompt, list | tuple) or (isinstance(prompt, Tensor) and prompt.ndim == 3)
+    rows = list(prompt) if several else [prompt]
+    require(len(rows) in (1, batch), f"{len(rows)} prompts were given for {batch} seeds. Give one, or one per seed.")
+    for row in rows:
+        require(not isinstance(row, Tensor) or row.ndim == 2, "An embedding must have the shape [length, width].")
+    checked = [row.detach().cpu() if isinstance(row, Tensor) else as_blend(row) for row in rows]  # type: ignore[arg-type]
+    return tuple(checked * (batch // len(rows)))
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    """Prompts as the text encoder read them. A change of condition is a switch."""
+
+    rows: Sequence[Blend | Tensor]
+
+    @classmethod
+    def of(cls, encoder: TextEncoder, rows: Sequence[Blend | Tensor], opening: bool) -> "Condition":
+        def read(blend: Blend) -> Blend:
+            merged: Blend = {}
+            for prompt, weight in blend.items():
+                text = encoder.read(prompt, opening).text
+                merged[text] = merged.get(text, 0) + weight
+            return merged
+
+        return cls([row if isinstance(row, Tensor) else read(row) for row in rows])
+
+    def changed(self, other: "Condition") -> list[bool]:
+        """Which batch rows differ."""
+        return [
+            type(a) is not type(b) or not (torch.equal(a, b) if isinstance(a, Tensor) else a == b)  # type: ignore[arg-type]
+            for a, b in zip(self.rows, other.rows, strict=True)
+        ]
+
+    def embedding(self, encoder: TextEncoder) -> Tensor:
+        """[batch, length, text_dim]. Blends are linear, and shorter texts are padded with zeros as in Wan."""
+
+        def mix(blend: Blend) -> Tensor:
+            return pad_sequence([weight * encoder.embed(text).float() for text, weight in blend.items()]).sum(1)
+
+        return pad_sequence([row.float() if isinstance(row, Tensor) else mix(row) for row in self.rows], True)

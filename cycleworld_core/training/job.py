@@ -1,0 +1,83 @@
+"""Where and how one stage runs."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from cycleworld_core.models.transformer import CausalWan
+from cycleworld_core.randomness import seed_for
+from cycleworld_core.training.parallel import processes, rank, shard, together, whole
+from cycleworld_core.worlds.lora import ADAPTER, merge_lora, read_lora
+
+ADAPTED = r"blocks\.\d+\.(attn[12]\.to_(q|k|v|out\.0)|ffn\.net\.(0\.proj|2))"
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    seed: int = 0
+    device: str = "cpu"
+    precision: Literal["bfloat16", "float32"] = "float32"
+    compile: bool = False
+    recompute: bool = False
+    save_every: int = 500
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        kind, mixed = torch.device(self.device).type, self.precision == "bfloat16"
+        # The CPU's fused attention has a bfloat16 backward pass that is ten times slower than the plain one.
+        attention = sdpa_kernel(SDPBackend.MATH) if mixed and kind == "cpu" and not self.recompute else nullcontext()
+        # Autocast's cache would hand a weight that was cast without gradients to a pass that needs them.
+        with torch.autocast(kind, torch.bfloat16, enabled=mixed, cache_enabled=False), attention:
+            yield
+
+    def compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return torch.compile(function, dynamic=False) if self.compile and processes() == 1 else function
+
+    def frozen(self, network: CausalWan, sharded: bool = False) -> CausalWan:
+        """The network on this job's device. `sharded` spreads a large one over the processes."""
+        network = copy.deepcopy(network).eval().requires_grad_(False)
+        network.recompute = self.recompute
+        if sharded and processes() > 1:
+            shard(network, torch.device(self.device), regather=True)
+            return network
+        return network.to(self.device)
+
+    def trainee(self, start: CausalWan, lora_rank: int = 0) -> CausalWan:
+        """A copy to train: all of its weights in float32, or only an adapter."""
+        network = copy.deepcopy(start).train().requires_grad_(True)
+        network.recompute = self.recompute
+        if lora_rank:
+            from peft import LoraConfig, inject_adapter_in_model
+
+            torch.manual_seed(seed_for(self.seed, "lora"))
+            inject_adapter_in_model(LoraConfig(r=lora_rank, lora_alpha=lora_rank, target_modules=ADAPTED), network)
+        for p in network.parameters():
+            p.data = p.data.float() if p.requires_grad or self.precision == "float32" else p.data
+        if processes() > 1:
+            shard(network, torch.device(self.device))
+            return network
+        return network.to(self.device)
+
+    def result(self, trainee: CausalWan, start: CausalWan) -> CausalWan:
+        """The trained network, whole and frozen on the CPU. An adapter is saved in peft's format, and merged."""
+        state = {key: whole(x) for key, x in trainee.state_dict().items()}
+        network = copy.deepcopy(start).cpu().eval().requires_grad_(False)
+        adapter = {f"base_model.model.{k.replace('.default', '')}": x for k, x in state.items() if ".lora_" in k}
+        if not adapter:
+            network.load_state_dict(state, assign=True)
+            return network
+        if rank() == 0:
+            trainee.peft_config["default"].save_pretrained(self.folder / "adapter")  # type: ignore[index, union-attr]
+            save_file(adapter, self.folder / "adapter" / ADAPTER)
+        together()
+        merge_lora(network, read_lora(self.folder / "adapter"))
+        return network

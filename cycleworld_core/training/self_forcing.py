@@ -1,0 +1,129 @@
+"""Self-forcing DMD, and with λ > 0 cycle-consistent learning: L = L_DMD + λ·L_cycle (Eq. 6)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from cycleworld_core.cycle.reverse import flip
+from cycleworld_core.errors import require
+from cycleworld_core.models.transformer import CausalWan
+from cycleworld_core.models.world import World
+from cycleworld_core.randomness import seed_for
+from cycleworld_core.training import dmd
+from cycleworld_core.training.data import Source
+from cycleworld_core.training.denoising import Denoising, pair_loss
+from cycleworld_core.training.job import Job
+from cycleworld_core.training.learner import Learner, Optimiser
+from cycleworld_core.training.loop import Stateful, fit
+from cycleworld_core.training.ode import embed
+from cycleworld_core.training.streams import Story, Streams, Window
+
+ADAM = Optimiser(lr=2e-6, betas=(0.0, 0.999), weight_decay=0.01, muon=False, warmup=0, decay=0, clip=10)
+
+
+@dataclass(frozen=True)
+class SelfForcing:
+    """The defaults are those of LongLive's first stage."""
+
+    steps: int = 0
+    """Critic updates."""
+    batch: int = 1
+    critic_updates: int = 5
+    """Per generator update."""
+    windows: int = 1
+    """Length of a rollout, in teacher windows. A longer one than 1 has a prompt switch."""
+    guidance: float = 3.0
+    lora_rank: int = 0
+    """Train adapters of this rank, on the generator and on the critic, instead of all weights."""
+    dmd_weight: float = 1.0
+    cycle_weight: float = 0.0
+    """λ."""
+    cycle_scale: float = 1.0
+    """Multiplies λ, so that the paper's 0.1 suits a world whose losses have other sizes."""
+    anchor_weight: float = 0.0
+    """Weight of the plain denoising loss, where the world has training data."""
+    anchor: Denoising = Denoising(0, batch=32)
+    alternate: bool = False
+    """After each generator update, give the corrector one on its own denoising loss."""
+    optimiser: Optimiser = replace(ADAM, ema=0.99)
+    critic_optimiser: Optimiser = replace(ADAM, lr=4e-7)
+
+    def __post_init__(self) -> None:
+        require(min(self.batch, self.critic_updates, self.windows) > 0, "batch, critic_updates and windows must be 1 or more.")
+        require(min(self.dmd_weight, self.cycle_weight, self.anchor_weight) >= 0, "Loss weights cannot be negative.")
+
+
+@dataclass(frozen=True)
+class Faculty:
+    """What distillation learns from."""
+
+    teacher: CausalWan
+    critic: CausalWan
+    """The critic's starting weights."""
+    stories: Sequence[Story]
+    window_chunks: int
+    negative: str = ""
+    source: Source | None = None
+
+
+def window_loss(
+    window: Window, teacher: CausalWan, critic: CausalWan, text: Tensor, negative: Tensor, noising: dmd.Noising, config: SelfForcing
+) -> tuple[Tensor, Tensor]:
+    """Eq. 6, and its first term."""
+    matching = dmd.generator_loss(window.latents, teacher, critic, text, negative, config.guidance, noising)
+    return config.dmd_weight * matching + config.cycle_weight * config.cycle_scale * window.cycle, matching
+
+
+def train_self_forcing(job: Job, world: World, faculty: Faculty, config: SelfForcing, reverse: bool = False) -> World:
+    """Train the world's generator. With `reverse` it is R, whose videos are flipped back for the teacher."""
+    require(faculty.source or not (config.anchor_weight or config.alternate), "anchor_weight and alternate need training data.")
+    generator, critic = job.trainee(world.generator, config.lora_rank), job.trainee(faculty.critic, config.lora_rank)
+    teacher, corrector = job.frozen(faculty.teacher, sharded=True), None
+    learners = {"generator": Learner(generator, config.optimiser), "critic": Learner(critic, config.critic_optimiser)}
+    if config.cycle_weight:
+        start = world.need_corrector()
+        corrector = replace(start, network=job.trainee(start.network) if config.alternate else job.frozen(start.network))
+        if config.alternate:
+            learners["corrector"] = Learner(corrector.network, config.optimiser)
+    training = replace(world, generator=generator, corrector=corrector)
+    streams = Streams(training, faculty.stories, config.batch, faculty.window_chunks, config.windows, seed_for(job.seed, "streams"))
+    negative = embed(world, [faculty.negative] * config.batch)
+
+    def advance(slot: int, last_step: int, gradient: bool) -> tuple[Window, Tensor, dmd.Noising]:
+        window = streams.advance(slot, last_step, gradient, cycle=gradient and corrector is not None)
+        window = replace(window, latents=flip(window.latents)) if reverse else window
+        return window, embed(world, window.prompts), dmd.Noising.random(window.latents)
+
+    def update(step: int, progress: float) -> dict[str, Tensor]:
+        figures = {}
+        first, second = (1 + torch.randint(len(world.card.sampler.timesteps), (2,))).tolist()
+
+        def generator_loss(slot: int) -> Tensor:
+            with job.autocast():
+                window, text, noising = advance(slot, first, gradient=True)
+                total, matching = window_loss(window, teacher, critic, text, negative, noising, config)
+            figures.update(dmd=matching.detach(), cycle=window.cycle.detach())
+            if faculty.source and config.anchor_weight:
+                total = total + config.anchor_weight * pair_loss(job, generator, faculty.source, config.anchor, reverse)(step)
+            return total
+
+        def critic_loss(slot: int) -> Tensor:
+            with job.autocast():
+                window, text, noising = advance(slot, second, gradient=False)
+                return dmd.critic_loss(window.latents, critic, text, noising)
+
+        if step % config.critic_updates == 0:
+            figures["loss"] = learners["generator"].learn(generator_loss, progress)
+            if corrector and config.alternate and faculty.source:
+                own = pair_loss(job, corrector.network, faculty.source, config.anchor, reverse=True)
+                figures["corrector"] = learners["corrector"].learn(lambda slot: own(step), progress)
+        figures["critic"] = learners["critic"].learn(critic_loss, progress)
+        return figures
+
+    parts: dict[str, Stateful] = {**learners, "streams": streams}
+    fit(job, config.steps, parts, update)
+    if corrector and config.alternate:
+        world = replace(world, corrector=replace(corrector, network=job.result(corrector.network, start.network)))
+    return replace(world, generator=job.result(generator, world.generator))

@@ -1,0 +1,52 @@
+"""Fitting a loaded world to its hardware."""
+
+import logging
+from types import MethodType
+
+import torch
+
+from cycleworld_core.models.block import CausalBlock
+from cycleworld_core.models.transformer import CausalWan
+from cycleworld_core.models.world import World
+
+GIB = 2**30
+ROOM_FOR_TEXT_ENCODER = 70 * GIB
+ROOM_FOR_ACTIVATIONS = 50 * GIB  # of the paper's guidance at 832x480
+log = logging.getLogger(__name__)
+
+
+def networks(world: World) -> list[CausalWan]:
+    return [world.generator, *([world.corrector.network] if world.corrector else [])]
+
+
+def accelerate(world: World, compile: bool = False) -> None:
+    if world.device.type == "cuda" and world.card.needs_gpu:
+        free, _ = torch.cuda.mem_get_info(world.device)
+        if free > ROOM_FOR_TEXT_ENCODER:
+            world.text_encoder.device = world.device
+        width, height = world.card.size
+        for network in networks(world):
+            network.recompute = free < ROOM_FOR_ACTIVATIONS * width * height / (832 * 480)
+    if compile and _can_compile(world.device):
+        for network in networks(world):
+            compile_blocks(network)
+
+
+def compile_blocks(network: CausalWan, backend: str = "inductor") -> None:
+    """Compile the two halves of a block, once for all blocks. PyTorch keeps the result on disk."""
+    # One graph per length of pass, with and without gradients, for G and for R.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    for half in (CausalBlock.project, CausalBlock.finish):
+        compiled = torch.compile(half, fullgraph=True, dynamic=False, backend=backend)
+        for block in network.blocks:
+            setattr(block, half.__name__, MethodType(compiled, block))
+    network.compiled = True
+
+
+def _can_compile(device: torch.device) -> bool:
+    try:
+        torch.compile(lambda x: x + 1)(torch.zeros(1, device=device))
+    except Exception as error:  # Each back end fails in its own way.
+        log.warning("Running without compilation, which is not available here: %s", str(error).partition("\n")[0])
+        return False
+    return True

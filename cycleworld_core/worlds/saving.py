@@ -1,0 +1,62 @@
+"""Writing worlds and correctors."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from cycleworld_core.io.files import write_json
+from cycleworld_core.models.corrector import Corrector
+from cycleworld_core.models.transformer import CausalWan
+from cycleworld_core.models.world import World
+from cycleworld_core.worlds.catalogue import CARD, FORMAT
+from cycleworld_core.worlds.parts import save_part
+
+PAIRINGS = "corrector.json"
+
+
+@contextmanager
+def building(folder: Path) -> Iterator[Path]:
+    """Yield a hidden folder that takes the name `folder` once it is complete."""
+    partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def save_world(
+    world: World, folder: Path, dtype: torch.dtype | None = None, variants: Mapping[str, CausalWan] | None = None
+) -> None:
+    """All but the corrector. `variants` are further generators; the world's own is the default."""
+    save_part(world.generator, folder / "generator", dtype)
+    save_part(world.text_encoder, folder / "text_encoder", dtype)
+    save_part(world.codec, folder / "codec", dtype)
+    folders = {world.variant or "baseline": "generator"}
+    for name, generator in (variants or {}).items():
+        folders[name] = f"generator-{name}"
+        save_part(generator, folder / folders[name], dtype)
+    write_json(folder / CARD, {"format": FORMAT, **asdict(world.card), "variants": folders})
+
+
+def generator_id(world: World) -> str:
+    return "+".join(world.hashes[part][:16] for part in ("generator", "lora") if part in world.hashes)
+
+
+def save_corrector(corrector: Corrector, world: World, folder: Path, dtype: torch.dtype | None = None) -> None:
+    """A corrector, with its pairing for the generator of `world`, which must have been loaded from disk."""
+    save_part(corrector.network, folder, dtype)
+    record = {
+        "format": FORMAT,
+        "licence": world.card.licence,
+        "space": world.card.space,
+        "context_timestep": corrector.context_timestep,
+        "pairings": {generator_id(world): asdict(corrector.pairing)},
+    }
+    write_json(folder / PAIRINGS, record)

@@ -74,7 +74,7 @@ def has_physics(world: World) -> bool:
 
 def scored_world(world: World) -> World:
     require(has_physics(world), f"Physics scores need a world of balls, and {world.card.name} is none.")
-    return replace(world, card=replace(world.card, size=(SIZE, SIZE)))
+    return world.resized((SIZE, SIZE))
 
 
 def expectation(prompts: Sequence[Sequence[Blend]]) -> Expected:

@@ -2,11 +2,14 @@
 
 import base64
 import csv
+import re
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, pairwise
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -29,6 +32,7 @@ from cycleworld_core.sampling.rollout import Rollout
 from cycleworld_core.sampling.timeline import Timeline
 
 FORMAT = 1
+MAX_PACKED = 4 * 2**30
 RECORD, LATENTS, VIDEO, STATES = FILES = ("run.json", "latents.safetensors", "video.mp4", "states.csv")
 
 
@@ -71,7 +75,7 @@ class Run:
         folder = Path(folder)
         with claimed(folder), ExitStack() as stack:
             check_output(folder, overwrite)
-            remove_run(folder)
+            remove_runs(folder)
             fields = {"format": FORMAT, **asdict(Origin.of(world, seed)), "timeline": timeline and timeline.to_json()}
             latents = GrowingTensor(folder / LATENTS, "latents", world.chunk_shape[1:])
             record = GrowingJson(folder / RECORD, fields, "chunks")
@@ -115,6 +119,27 @@ class Run:
         except (KeyError, TypeError) as error:
             raise Refusal(f"{folder / RECORD} is damaged: {error}.") from error
         return cls(folder, origin, stored or _timeline_of(chunks, 4 * origin.sampler.chunk_frames / origin.fps), chunks)
+
+    def pack(self, path: Path) -> None:
+        with zipfile.ZipFile(path, "w") as archive:
+            for name in filter(lambda name: (self.folder / name).exists(), FILES):
+                archive.write(self.folder / name, name)
+
+    @classmethod
+    def unpack(cls, path: Path, folder: Path) -> "Run":
+        """Open a zipped run folder. Only a run's own files are extracted."""
+        try:
+            with zipfile.ZipFile(path) as archive:
+                members = [(PurePosixPath(m.filename).name, m) for m in archive.infolist()]
+                own = [(name, member) for name, member in members if name in FILES]
+                require([name for name, _ in own].count(RECORD) == 1, f"{path.name} must hold exactly one {RECORD}.")
+                require(sum(member.file_size for _, member in own) <= MAX_PACKED, f"{path.name} is too large to open.")
+                for name, member in own:
+                    member.filename = name
+                    archive.extract(member, folder)
+        except (zipfile.BadZipFile, zlib.error) as error:
+            raise Refusal(f"{path.name} is not a whole zip file.") from error
+        return cls.load(folder)
 
     @property
     def seed(self) -> int:
@@ -173,15 +198,26 @@ def check_output(folder: Path, overwrite: bool) -> None:
     require(overwrite or not holds_files(folder), f"The folder {folder} is not empty. Choose another, or pass --overwrite.")
 
 
-def remove_run(folder: Path) -> None:
+def _remove_run(folder: Path) -> None:
     for name in FILES:
         (folder / name).unlink(missing_ok=True)
 
 
-def write_discrepancies(path: Path, chunks: Sequence[Chunk]) -> None:
+def remove_runs(folder: Path) -> None:
+    """The folder's run, and those of a script's videos. Other files stay."""
+    _remove_run(folder)
+    for inner in folder.glob("video-*"):
+        if re.fullmatch(r"video-\d+", inner.name) and not inner.is_symlink() and (inner / RECORD).exists():
+            _remove_run(inner)
+            if not any(inner.iterdir()):
+                inner.rmdir()
+
+
+def write_discrepancies(path: Path, sides: Sequence[Sequence[Chunk]]) -> None:
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         table = csv.writer(file)
-        table.writerow(["chunk", "start_seconds", "discrepancy", "guided", "compute_seconds", "prompt"])
-        for c in chunks:
-            guided = int(bool(c.guidance and c.index))
-            table.writerow([c.index, c.start_seconds, c.discrepancy, guided, round(c.compute_seconds, 5), as_text_cell(c.text)])
+        table.writerow(["side", "chunk", "start_seconds", "discrepancy", "eta", "compute_seconds", "prompt"])
+        for side, chunks in enumerate(sides, 1):
+            for c in chunks:
+                eta, cost = getattr(c.guidance, "eta", None), round(c.compute_seconds, 5)
+                table.writerow([side, c.index, c.start_seconds, c.discrepancy, eta, cost, as_text_cell(c.text)])

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cycleworld_core.errors import require
+
+MAX_SIDE = 2048
 Size = tuple[int, int]  # width, height
 
 
@@ -17,7 +20,7 @@ class Codec(nn.Module, ABC):
     remembers = False
     """Whether decoding a chunk depends on the chunks before it."""
     size_step = 16
-    """Widths and heights are multiples of this."""
+    """Widths and heights are multiples of this. 0 if the world has one size only."""
 
     @abstractmethod
     def latent_shape(self, size: Size) -> tuple[int, int, int]:
@@ -34,6 +37,15 @@ class Codec(nn.Module, ABC):
     @abstractmethod
     def frames(self, latents: Tensor, size: Size, state: dict[str, Any]) -> Tensor:
         """`decode`, in the form that users get."""
+
+    def checked(self, size: Size, native: Size) -> Size:
+        step = self.size_step
+        require(step or tuple(size) == native, f"This world makes one size only, {native[0]}x{native[1]}.")
+        require(
+            not step or (len(size) == 2 and all(side in range(16, MAX_SIDE + 1, step) for side in size)),
+            f"Width and height must be multiples of {step} from 16 to {MAX_SIDE}, not {size}.",
+        )
+        return int(size[0]), int(size[1])
 
     def coordinates(self, size: Size) -> tuple[Tensor, Tensor]:
         """Where each latent column and row lies in the picture, from 0 to 1."""

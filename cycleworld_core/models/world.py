@@ -1,7 +1,7 @@
 """Everything needed to make video."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -62,6 +62,10 @@ class World:
     @property
     def chunk_seconds(self) -> float:
         return self.card.sampler.chunk_frames * self.codec.pictures_per_frame / self.card.fps
+
+    def resized(self, size: Size) -> "World":
+        """The same networks, making pictures of this width and height."""
+        return replace(self, card=replace(self.card, size=self.codec.checked(size, self.card.size)))
 
     def need_corrector(self) -> Corrector:
         if self.corrector is None:

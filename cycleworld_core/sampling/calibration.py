@@ -1,6 +1,5 @@
 """The step scale s, which gives η the same meaning in every world."""
 
-from collections.abc import Sequence
 from typing import get_args
 
 import torch
@@ -14,7 +13,7 @@ SHARE = 0.02
 """η = 10 moves the clean estimate by this share of its root mean square."""
 
 
-def measure_scales(world: World, prompts: Sequence[str], videos: int = 1, chunks: int = 4) -> dict[str, float]:
+def measure_scales(world: World, chunks: int = 4) -> dict[str, float]:
     """Scale each target's step until its median move, over the steps of a few unguided chunks, is SHARE."""
     found: dict[Target, list[Tensor]] = {target: [] for target in get_args(Target)}
 
@@ -29,6 +28,7 @@ def measure_scales(world: World, prompts: Sequence[str], videos: int = 1, chunks
             scales.append(s)
         return plain
 
+    prompts, videos = world.card.examples, 1 if world.card.needs_gpu else 16
     rollout = Rollout(world, range(videos), monitor=False, decode=False)
     for _ in range(chunks):
         rollout.step([prompts[row % len(prompts)] for row in range(videos)], probe)

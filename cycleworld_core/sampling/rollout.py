@@ -155,9 +155,10 @@ class Rollout:
         for chunk in self.history[:]:
             yield replace(chunk, frames=self.frames(chunk))
 
-    def release(self) -> None:
+    def release(self, decoder: bool = True) -> None:
         """Free the caches. The next step rebuilds them."""
-        self._context, self._reverse, self._decoder = None, None, (0, {})
+        self._context, self._reverse = None, None
+        self._decoder = (0, {}) if decoder else self._decoder
 
     def noise(self, *purpose: object) -> Tensor:
         """Gaussian noise in the shape of a chunk, keyed by seed, the next chunk's index and purpose."""

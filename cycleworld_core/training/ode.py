@@ -20,7 +20,7 @@ from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner, Optimiser
 from cycleworld_core.training.loop import fit_one
 from cycleworld_core.training.shards import Shard, make_shards
-from cycleworld_core.training.teacher import guided
+from cycleworld_core.training.teacher import Faculty, guided
 
 CAUSVID_SIGMAS = (1.0, 0.7567567, 0.5217391)
 
@@ -58,20 +58,21 @@ def embed(world: World, prompts: Sequence[str]) -> Tensor:
 
 
 @torch.no_grad()
-def sample_trajectories(
-    job: Job, world: World, teacher: CausalWan, prompts: Sequence[str], negative: str, chunks: int, config: OdeSampling
-) -> Trajectories:
-    sampler, teacher = world.card.sampler, job.frozen(teacher)
+def trajectories(job: Job, world: World, faculty: Faculty, config: OdeSampling) -> Trajectories:
+    if config.causvid:
+        return read_causvid(config.causvid, world)
+    require(config.pairs > 0, "The ODE stages need ode_pairs.pairs above 0, or ode_pairs.causvid.")
+    sampler, teacher, stories = world.card.sampler, job.frozen(faculty.teacher), faculty.stories
     sigmas = [sigma for _, sigma in sampler.steps()]
     grid = shifted(torch.linspace(1, 0, config.solver_steps + 1, dtype=torch.float64), sampler.shift).tolist()
     path = sorted({*sigmas, *(s for s in grid if all(abs(s - kept) > 1e-4 for kept in sigmas))}, reverse=True)
 
     def make(number: int) -> Shard:
-        embedding = embed(world, [prompts[i] for i in torch.randint(len(prompts), (config.batch,))])
-        x = torch.randn(config.batch, chunks * sampler.chunk_frames, *world.chunk_shape[1:]).to(job.device)
+        embedding = embed(world, [stories[i][0] for i in torch.randint(len(stories), (config.batch,))])
+        x = torch.randn(config.batch, faculty.window_chunks * sampler.chunk_frames, *world.chunk_shape[1:]).to(job.device)
         states = []
         with job.autocast():
-            text, other = teacher.read(embedding), teacher.read(embed(world, [negative] * config.batch))
+            text, other = teacher.read(embedding), teacher.read(embed(world, [faculty.negative] * config.batch))
             for sigma, after in pairwise(path):  # Euler's method
                 states += [x] if sigma in sigmas else []
                 s = x.new_full((len(x),), sigma)

@@ -1,6 +1,5 @@
 """Self-forcing DMD, and with λ > 0 cycle-consistent learning: L = L_DMD + λ·L_cycle (Eq. 6)."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,13 +11,15 @@ from cycleworld_core.models.transformer import CausalWan
 from cycleworld_core.models.world import World
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.training import dmd
-from cycleworld_core.training.data import Source
 from cycleworld_core.training.denoising import Denoising, pair_loss
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner, Optimiser
 from cycleworld_core.training.loop import Stateful, fit
 from cycleworld_core.training.ode import embed
-from cycleworld_core.training.streams import Story, Streams, Window
+from cycleworld_core.training.parallel import rank
+from cycleworld_core.training.streams import Streams, Window
+from cycleworld_core.training.teacher import Faculty
+from cycleworld_core.worlds.parts import save_part
 
 ADAM = Optimiser(lr=2e-6, betas=(0.0, 0.999), weight_decay=0.01, muon=False, warmup=0, decay=0, clip=10)
 
@@ -52,20 +53,8 @@ class SelfForcing:
 
     def __post_init__(self) -> None:
         require(min(self.batch, self.critic_updates, self.windows) > 0, "batch, critic_updates and windows must be 1 or more.")
+        require(self.cycle_weight or not self.alternate, "alternate needs a cycle_weight above 0.")
         require(min(self.dmd_weight, self.cycle_weight, self.anchor_weight) >= 0, "Loss weights cannot be negative.")
-
-
-@dataclass(frozen=True)
-class Faculty:
-    """What distillation learns from."""
-
-    teacher: CausalWan
-    critic: CausalWan
-    """The critic's starting weights."""
-    stories: Sequence[Story]
-    window_chunks: int
-    negative: str = ""
-    source: Source | None = None
 
 
 def window_loss(
@@ -76,7 +65,7 @@ def window_loss(
     return config.dmd_weight * matching + config.cycle_weight * config.cycle_scale * window.cycle, matching
 
 
-def train_self_forcing(job: Job, world: World, faculty: Faculty, config: SelfForcing, reverse: bool = False) -> World:
+def train_self_forcing(job: Job, world: World, faculty: Faculty, config: SelfForcing, reverse: bool = False) -> CausalWan:
     """Train the world's generator. With `reverse` it is R, whose videos are flipped back for the teacher."""
     require(faculty.source or not (config.anchor_weight or config.alternate), "anchor_weight and alternate need training data.")
     generator, critic = job.trainee(world.generator, config.lora_rank), job.trainee(faculty.critic, config.lora_rank)
@@ -125,5 +114,7 @@ def train_self_forcing(job: Job, world: World, faculty: Faculty, config: SelfFor
     parts: dict[str, Stateful] = {**learners, "streams": streams}
     fit(job, config.steps, parts, update)
     if corrector and config.alternate:
-        world = replace(world, corrector=replace(corrector, network=job.result(corrector.network, start.network)))
-    return replace(world, generator=job.result(generator, world.generator))
+        trained = job.result(corrector.network, start.network)
+        if rank() == 0:
+            save_part(trained, job.folder / "corrector")
+    return job.result(generator, world.generator)

@@ -1,5 +1,6 @@
 """The bidirectional teacher: trained for a small world, and Wan2.1 itself at full size."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from cycleworld_core.training.denoising import draw_sigma, noised
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner, Optimiser
 from cycleworld_core.training.loop import fit_one
+from cycleworld_core.training.streams import Story
 from cycleworld_core.worlds import hub
 from cycleworld_core.worlds.checkpoints import read_weights, wan_network
 from cycleworld_core.worlds.published import wan_config
@@ -25,6 +27,19 @@ class Teaching:
     batch: int = 64
     text_dropout: float = 0.1
     optimiser: Optimiser = Optimiser(lr=1e-3)
+
+
+@dataclass(frozen=True)
+class Faculty:
+    """What distillation learns from."""
+
+    teacher: CausalWan
+    critic: CausalWan
+    """The critic's starting weights."""
+    stories: Sequence[Story]
+    window_chunks: int
+    negative: str = ""
+    source: Source | None = None
 
 
 def guided(teacher: CausalWan, x: Tensor, t: Tensor, sigma: Tensor, text: Text, negative: Text, weight: float) -> Tensor:

@@ -22,7 +22,6 @@ from cycleworld_core.worlds.lora import merge_lora, read_lora
 from cycleworld_core.worlds.parts import file_hash, load_part, part_hash
 from cycleworld_core.worlds.saving import PAIRINGS, generator_id
 
-MAX_SIDE = 2048
 log = logging.getLogger(__name__)
 
 
@@ -65,7 +64,7 @@ def load_world(
 
     codec = load_part(parts["codec"], Codec, dtype, place)  # type: ignore[type-abstract]
     if size is not None:
-        card = replace(card, size=_checked(size, codec))
+        card = replace(card, size=codec.checked(size, card.size))
     adapter = None if lora is None else read_lora(Path(lora))
     generator = load_part(parts["generator"], CausalWan, dtype, place)
     text_encoder = load_part(parts["text_encoder"], TextEncoder)  # type: ignore[type-abstract]
@@ -79,7 +78,7 @@ def load_world(
     accelerate(world, compile)
     if world.corrector and not world.corrector.pairing.scales:
         log.info("Measuring the step scale, since this corrector is new to this generator.")
-        pairing = Pairing(measure_scales(world, card.examples, videos=1 if card.needs_gpu else 16))
+        pairing = Pairing(measure_scales(world))
         world = replace(world, corrector=replace(world.corrector, pairing=pairing))
     return world
 
@@ -106,16 +105,6 @@ def _adjusted(card: Card, steps: int | None, context: int | None) -> Card:
         require(context in range(1, 241), f"context must be a whole number of latent frames up to 240, not {context!r}.")
         sampler = replace(sampler, context_frames=context)
     return replace(card, sampler=sampler)
-
-
-def _checked(size: Size, codec: Codec) -> Size:
-    step = codec.size_step
-    require(step, "This world makes one size only.")
-    require(
-        len(size) == 2 and all(side in range(16, MAX_SIDE + 1) and side % step == 0 for side in size),
-        f"Width and height must be multiples of {step} from 16 to {MAX_SIDE}, not {size}.",
-    )
-    return int(size[0]), int(size[1])
 
 
 @dataclass(frozen=True)

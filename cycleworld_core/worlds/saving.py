@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from cycleworld_core.io.files import write_json
-from cycleworld_core.models.corrector import Corrector
+from cycleworld_core.models.corrector import Corrector, Pairing
 from cycleworld_core.models.transformer import CausalWan
-from cycleworld_core.models.world import World
+from cycleworld_core.models.world import Card, World
 from cycleworld_core.worlds.catalogue import CARD, FORMAT
 from cycleworld_core.worlds.parts import save_part
 
@@ -20,12 +20,13 @@ PAIRINGS = "corrector.json"
 
 @contextmanager
 def building(folder: Path) -> Iterator[Path]:
-    """Yield a hidden folder that takes the name `folder` once it is complete."""
+    """Yield a hidden folder that takes the place of `folder` once it is complete."""
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         yield partial
+        shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -49,14 +50,16 @@ def generator_id(world: World) -> str:
     return "+".join(world.hashes[part][:16] for part in ("generator", "lora") if part in world.hashes)
 
 
-def save_corrector(corrector: Corrector, world: World, folder: Path, dtype: torch.dtype | None = None) -> None:
-    """A corrector, with its pairing for the generator of `world`, which must have been loaded from disk."""
+def save_corrector(
+    corrector: Corrector, card: Card, pairings: Mapping[str, Pairing], folder: Path, dtype: torch.dtype | None = None
+) -> None:
+    """`pairings` is keyed by `generator_id`."""
     save_part(corrector.network, folder, dtype)
     record = {
         "format": FORMAT,
-        "licence": world.card.licence,
-        "space": world.card.space,
+        "licence": card.licence,
+        "space": card.space,
         "context_timestep": corrector.context_timestep,
-        "pairings": {generator_id(world): asdict(corrector.pairing)},
+        "pairings": {generator: asdict(pairing) for generator, pairing in pairings.items()},
     }
     write_json(folder / PAIRINGS, record)

@@ -1,0 +1,5 @@
+import sys
+
+from cycleworld_app.cli import main
+
+sys.exit(main())

@@ -1,0 +1,81 @@
+"""`app`, `generate` and `script`."""
+
+import json
+import sys
+from argparse import Namespace
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+import cycleworld_core as cw
+from cycleworld_app.cli import options
+from cycleworld_core.errors import require, require_number
+from cycleworld_core.io.files import claimed
+from cycleworld_core.io.notation import format_timeline
+from cycleworld_core.io.run import check_output, remove_runs
+from cycleworld_core.io.text import located
+
+
+def app(args: Namespace) -> None:
+    from cycleworld_app.web.server import serve
+    from cycleworld_app.web.shelf import Shelf
+
+    require_number("--port", 7860 if args.port is None else args.port, 1, 65535, whole=True)
+    options.guidance_options(args)
+    shelf = Shelf(args.world, options.world_options(args))
+    serve(shelf, options.guidance_for(shelf.first, args), args.host, args.port)
+
+
+def generate(args: Namespace) -> None:
+    require(bool(args.prompt) != bool(args.script), "Give either --prompt, once per segment, or --script.")
+    timelines = _read(args, args.script) if args.script else [cw.Timeline.every(args.switch_every, args.prompt, args.seconds)]
+    check_output(args.out, args.overwrite)
+    world, guidance = options.setup(args)
+    start = args.start and cw.read_start(world, args.start)
+    for number, timeline in enumerate(timelines, 1):  # Every video is checked before the first is made.
+        with located(f"{args.script}, video {number}") if args.script else nullcontext():
+            timeline.check(world)
+            _mention_ignored(world, timeline, opening=start is None)
+    cw.generate(world, min(timelines, key=lambda t: t.seconds), args.seed, guidance, start=start)
+
+    with ExitStack() as stack:
+        folders, bar = [args.out], None
+        if len(timelines) > 1:
+            stack.enter_context(claimed(args.out))
+            check_output(args.out, args.overwrite)
+            remove_runs(args.out)
+            folders = [args.out / f"video-{n:0{len(str(len(timelines)))}}" for n in range(1, len(timelines) + 1)]
+        for folder, timeline in zip(folders, timelines, strict=True):
+            with cw.Run.record(folder, world, args.seed, timeline, args.overwrite) as add:
+                bar = bar or stack.enter_context(tqdm(total=sum(t.chunks(world) for t in timelines), unit="chunk"))
+                for chunk in cw.generate(world, timeline, args.seed, guidance, start=start):
+                    add(chunk)
+                    bar.update()
+    print(args.out)
+
+
+def script(args: Namespace) -> None:
+    timelines = _read(args, args.file)
+    if args.json:
+        print(json.dumps({"videos": [timeline.to_json() for timeline in timelines]}))
+        return
+    for number, timeline in enumerate(timelines, 1):
+        print(f"Video {number}, {timeline.seconds:g} s")
+        for segment, line in zip(timeline.segments, format_timeline(timeline).split("\n"), strict=True):
+            print(f"{segment.start:9g} s  {line}")
+
+
+def _read(args: Namespace, path: Path) -> list[cw.Timeline]:
+    found = cw.read_script(path, args.switch_every, args.seconds)
+    if found.not_applied:
+        print(f"{path}: not applied: {', '.join(sorted(found.not_applied))}.", file=sys.stderr)
+    return found.videos
+
+
+def _mention_ignored(world: cw.World, timeline: cw.Timeline, opening: bool) -> None:
+    for segment in timeline.segments:
+        for prompt in segment.prompts:
+            reading = world.text_encoder.read(prompt, opening and not segment.start)
+            if reading.ignored and reading.text:
+                print(f"Read as {reading.text[:80]!r}. No effect: {' '.join(reading.ignored[:20])}", file=sys.stderr)

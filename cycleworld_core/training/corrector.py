@@ -1,0 +1,146 @@
+"""A corrector for any generator, fitted on that generator's own short rollouts."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from cycleworld_core.cycle.guidance import Guidance
+from cycleworld_core.cycle.reverse import cycle_discrepancy
+from cycleworld_core.errors import require
+from cycleworld_core.models.corrector import Corrector
+from cycleworld_core.models.transformer import CausalWan, TransformerConfig
+from cycleworld_core.models.world import World
+from cycleworld_core.randomness import seed_for
+from cycleworld_core.sampling.rollout import Rollout
+from cycleworld_core.training.data import Bank, Source
+from cycleworld_core.training.denoising import Denoising, pair_loss, train_denoiser
+from cycleworld_core.training.job import Job
+from cycleworld_core.training.learner import Optimiser
+from cycleworld_core.training.ode import embed
+from cycleworld_core.training.parallel import processes, rank
+from cycleworld_core.training.prompts import read_stories
+from cycleworld_core.training.shards import Shard, make_shards
+from cycleworld_core.training.workshop import Compute, open_workshop, pair
+from cycleworld_core.worlds.loading import load_world
+from cycleworld_core.worlds.saving import building, generator_id, save_corrector
+
+CHUNKS = 7  # the first 5 s, before a generator drifts
+MARGIN = 0.8
+log = logging.getLogger(__name__)
+
+
+def light_config(generator: TransformerConfig) -> TransformerConfig:
+    """A third of the width and of the depth, where the generator is large enough to spare them."""
+    head = generator.dim // generator.num_heads
+    heads = max(generator.num_heads // 3, min(generator.num_heads, 4))
+    layers = max(generator.num_layers // 3, min(generator.num_layers, 3))
+    return replace(generator, dim=heads * head, num_heads=heads, ffn_dim=4 * heads * head, num_layers=layers, predicts="clean")
+
+
+@torch.no_grad()
+def judge(corrector: Corrector, held_out: Source, batch: int, rounds: int = 16) -> bool:
+    """Whether R predicts unseen predecessors clearly better than repeating the nearest frame does."""
+    torch.manual_seed(0)
+    device, own, naive = corrector.network.proj_out.weight.device, 0.0, 0.0
+    for _ in range(rounds):
+        clips = held_out.clips(0, batch, 2)
+        previous, x = clips.latents.to(device).unbind(1)
+        own += cycle_discrepancy(corrector.given(clips.text[:, 0]), x, previous, torch.randn_like(x)).mean().item()
+        naive += (previous - x[:, :1]).square().mean().item()
+    helps = own <= MARGIN * naive
+    log.warning(
+        "Held-out error: %.4g for the corrector, %.4g for repeating the nearest frame. CGI will be %s by default.",
+        own / rounds, naive / rounds, "on" if helps else "off",
+    )  # fmt: skip
+    return helps
+
+
+@dataclass(frozen=True)
+class CorrectorRecipe:
+    """Settings left at None take a value that suits the world's size."""
+
+    world: str = "balls"
+    variant: str | None = None
+    lora: Path | None = None
+    kind: Literal["light", "full"] = "light"
+    """A small network trained from scratch, or an adapter on a copy of the generator, saved merged."""
+    data: Path | None = None
+    """Prompts, one per line. By default, built-in ones."""
+    videos: int | None = None
+    steps: int | None = None
+    batch: int | None = None
+    compute: Compute = Compute()
+
+    def train(self, out: Path) -> Path:
+        """Train, or go on training, and return the corrector's folder."""
+        require(all(n is None or n > 0 for n in (self.videos, self.steps, self.batch)), "videos, steps and batch must be above 0.")
+        world = load_world(self.world, variant=self.variant, lora=self.lora, device=self.compute.device)
+        world, large = replace(world, corrector=None), world.card.needs_gpu
+        prompts = [story[0] for story in read_stories(world, self.data)]
+        together = 1 if large else min(64, math.ceil((self.videos or 640) / 10))
+        shards = max(2, math.ceil((self.videos or (384 if large else 4096)) / together))
+        config = self._denoising(large)
+
+        def make(number: int) -> Shard:
+            texts = [prompts[i] for i in torch.randint(len(prompts), (together,))]
+            rollout = Rollout(world, [seed_for(self.compute.seed, number, row) for row in range(together)], decode=False)
+            for _ in range(CHUNKS):
+                rollout.step(texts)
+            return {"latents": rollout.latents, "text": embed(world, texts)}
+
+        with open_workshop(out, replace(self.compute, recompute=self.compute.recompute or large), large) as shop:
+            world.generator.to(shop.job.device)
+            light = light_config(world.generator.config)
+            start = shop.fresh("fitting", lambda: CausalWan(light)) if self.kind == "light" else world.generator
+            source = {"generator": generator_id(world), "prompts": seed_for(prompts), "shards": shards, "videos": together}
+            job = shop.enter("rollouts", source)
+            _estimate(job, make, shards, start, config)
+            pieces = make_shards(job, shards, make)
+            held_out, training = (_bank(world, part) for part in (pieces[::10], [p for i, p in enumerate(pieces) if i % 10]))
+            shop.note("kind", self.kind)
+            network = shop.stage("fitting", config, start, lambda job: train_denoiser(job, start, training, config, reverse=True))
+            if rank() == 0:
+                corrector = Corrector(network.to(world.generator.proj_out.weight))
+                target: Literal["clean", "noisy"] = "clean" if self.kind == "light" else "noisy"
+                pairing = pair(world, corrector, Guidance(target=target) if judge(corrector, held_out, config.batch) else None)
+                with building(out / "corrector") as folder:
+                    save_corrector(corrector, world.card, {generator_id(world): pairing}, folder)
+        return out / "corrector"
+
+    def _denoising(self, large: bool) -> Denoising:
+        light = self.kind == "light"
+        steps, batch = ((8000, 4) if light else (2000, 1)) if large else (3000, 64)
+        return Denoising(
+            self.steps or steps,
+            self.batch or batch,
+            pure_noise_share=1.0,  # R is only ever asked at the first timestep.
+            context_noise=0.3,
+            lora_rank=0 if light else 64,
+            optimiser=Optimiser(lr=1e-3 if large else 3e-3) if light else Optimiser(lr=1e-4 if large else 3e-3, muon=False),
+        )
+
+
+def _bank(world: World, shards: list[Shard]) -> Bank:
+    latents, texts = ([row for shard in shards for row in shard[key]] for key in ("latents", "text"))
+    return Bank(latents, texts, world.card.sampler.chunk_frames, stride=world.card.sampler.chunk_frames)
+
+
+def _estimate(job: Job, make: Callable[[int], Shard], shards: int, start: CausalWan, config: Denoising) -> None:
+    """Time one piece of sampling and one batch of fitting."""
+    began = time.perf_counter()
+    shard = make(0)
+    sampling = (time.perf_counter() - began) * shards / processes()
+    bank = Bank(list(shard["latents"]), list(shard["text"]))
+    loss = pair_loss(replace(job, compile=False), job.trainee(start, config.lora_rank), bank, config)
+    for _ in range(2):  # The first is a warm-up.
+        began = time.perf_counter()
+        (value := loss(0)).backward()
+        value.item()
+    fitting = (time.perf_counter() - began) * config.steps
+    log.warning("From the start, this takes about %.0f min to sample and %.0f min to fit.", sampling / 60, fitting / 60)

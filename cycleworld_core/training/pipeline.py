@@ -1,0 +1,181 @@
+"""The paper's training pipeline (section 3.2 and Appendix D). A stage without steps is skipped."""
+
+import copy
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from cycleworld_core.cycle.guidance import Guidance
+from cycleworld_core.errors import require
+from cycleworld_core.models.ball_codec import MAP, PICTURES, BallCodec, BallCodecConfig
+from cycleworld_core.models.corrector import Corrector
+from cycleworld_core.models.lexicon import TEXT_DIM, TEXT_LEN, Lexicon, LexiconConfig
+from cycleworld_core.models.schedule import Sampler, shifted
+from cycleworld_core.models.transformer import CausalWan, TransformerConfig
+from cycleworld_core.models.world import Card, World
+from cycleworld_core.randomness import seed_for
+from cycleworld_core.training import ode
+from cycleworld_core.training.ball_clips import BallClips
+from cycleworld_core.training.ball_codec import BallCodecTraining, train_ball_codec
+from cycleworld_core.training.denoising import Denoising, train_denoiser
+from cycleworld_core.training.job import Job
+from cycleworld_core.training.prompts import read_stories
+from cycleworld_core.training.self_forcing import SelfForcing, train_self_forcing
+from cycleworld_core.training.teacher import Faculty, Teaching, load_wan, train_teacher
+from cycleworld_core.training.workshop import Compute, Workshop, open_workshop
+from cycleworld_core.worlds.loading import load_world
+from cycleworld_core.worlds.parts import load_part, part_hash
+
+BALLS = Card(
+    "balls",
+    "Apache-2.0",
+    "One to four elastic balls in a box, under a gravity that the prompt sets",
+    (256, 256),
+    sampler=Sampler(
+        opening_timesteps=tuple(round(t, 1) for t in (1000 * shifted(torch.linspace(1, 0.1, 12), 5.0)).tolist()),
+        context_frames=6,
+        sink_frames=0,
+        fresh_context=True,
+    ),
+    examples=(
+        "a red ball, a blue ball and a yellow ball bounce, gravity pulls down",
+        "gravity pulls left",
+        "no gravity",
+        "gravity pulls up",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Network:
+    dim: int = 128
+    num_heads: int = 4
+    ffn_dim: int = 512
+    num_layers: int = 5
+
+    def config(self, channels: int, patch: int, tokens: int, text_dim: int, text_len: int) -> TransformerConfig:
+        require(
+            min(vars(self).values()) > 0 and self.dim % (2 * self.num_heads) == 0 and self.dim >= 6 * self.num_heads,
+            "The network's sizes must be above 0, and each head's share of dim even and at least 6.",
+        )
+        sizes = {"channels": channels, "patch": patch, "text_dim": text_dim, "text_len": text_len}
+        return TransformerConfig(**vars(self), **sizes, freq_dim=64, predicts="clean", learned_positions=tokens)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    world: str | None = None
+    """The world to tune. With none, a world of balls is made from scratch."""
+    data: Path | None = None
+    """Prompts for ODE sampling and self-forcing, one per line. By default, built-in ones."""
+    network: Network = Network()
+    clips: BallClips = BallClips()
+    codec: BallCodecTraining = BallCodecTraining(0)
+    generator: Denoising = Denoising(0)
+    corrector: Denoising = Denoising(0)
+    teacher: Teaching = Teaching()
+    wan_teacher: str | None = None
+    """A Wan2.1 diffusers repository or folder to take as the teacher."""
+    wan_student: str | None = None
+    """One that the critic and R start from."""
+    negative: str = ""
+    """The prompt that classifier-free guidance steers away from."""
+    window_chunks: int = 3
+    """What the teacher sees at once."""
+    ode_pairs: ode.OdeSampling = ode.OdeSampling()
+    ode_forward: ode.OdeRegression = ode.OdeRegression()
+    ode_reverse: ode.OdeRegression = ode.OdeRegression()
+    dmd_forward: SelfForcing = SelfForcing()
+    dmd_reverse: SelfForcing = SelfForcing()
+    ccl: SelfForcing = SelfForcing()
+    baseline: bool = True
+    """Also run the CCL stage at λ = 0, for the variant `baseline`."""
+    default_guidance: Guidance | None = None
+    compute: Compute = Compute()
+
+    def train(self, out: Path) -> Path:
+        """Train, or go on training, and return the world's folder."""
+        require(self.world or (self.codec.steps and self.generator.steps), "A new world needs codec and generator steps.")
+        require(self.world is None or not (self.codec.steps or self.generator.steps or self.corrector.steps or self.teacher.steps),
+                "The codec, generator, corrector and teacher stages train on simulated balls, and cannot tune a world.")
+        require(not self.wan_teacher or self.data, "This recipe needs prompts: pass --data FILE, with one per line.")
+        require(self.data is None or self.data.is_file(), f"There is no file {self.data}.")
+        with open_workshop(out, self.compute, needs_gpu=bool(self.wan_teacher)) as shop:
+            world = self._tuned_world(shop) if self.world else self._new_world(shop)
+            world, variants = self._distil(shop, world)
+            return shop.finish(world, self.default_guidance, variants)
+
+    def _tuned_world(self, shop: Workshop) -> World:
+        world = load_world(str(self.world), device=shop.job.device)
+        world.generator.cpu()  # Stages put their own copies on the device.
+        shop.note("world", dict(world.hashes))
+        return replace(world, card=replace(world.card, name=f"{world.card.name}-tuned"))
+
+    def _new_world(self, shop: Workshop) -> World:
+        config = self.network.config(PICTURES, MAP, 4, TEXT_DIM, TEXT_LEN)
+        codec = shop.fresh("codec", lambda: BallCodec(BallCodecConfig()))
+        codec = shop.stage("codec", self.codec, codec, partial(train_ball_codec, codec=codec, config=self.codec))
+        card = replace(BALLS, space=f"balls-{part_hash(shop.job.folder / 'codec' / 'result')[:12]}")
+
+        shop.note("network", self.network)
+        shop.note("clips", self.clips)
+        g = shop.fresh("generator", lambda: CausalWan(config))
+        g = shop.stage("generator", self.generator, g, lambda job: train_denoiser(job, g, self.clips, self.generator))
+        world = World(card, Lexicon(LexiconConfig()), g, codec)
+        shop.sample("generator", world)
+
+        r = mirrored(g)
+        r = shop.stage("corrector", self.corrector, r, lambda job: train_denoiser(job, r, self.clips, self.corrector, True))
+        return replace(world, corrector=Corrector(r))
+
+    def _distil(self, shop: Workshop, world: World) -> tuple[World, dict[str, CausalWan]]:
+        stages = (self.ode_forward, self.ode_reverse, self.dmd_forward, self.dmd_reverse, self.ccl)
+        if not any(stage.steps for stage in stages):
+            return world, {}
+        stories, source = read_stories(world, self.data), None if self.world else self.clips
+        require(len(stories) > 1, "Self-forcing needs two different prompts or more.")
+        require(self.wan_teacher or self.teacher.steps, "These stages need a teacher: set teacher.steps or wan_teacher.")
+        shop.note("teaching", {"prompts": seed_for(stories), "negative": self.negative, "window_chunks": self.window_chunks,
+                               "wan_teacher": self.wan_teacher, "wan_student": self.wan_student})
+        teacher = load_wan(self.wan_teacher) if self.wan_teacher else world.generator
+        teacher = shop.stage("teacher", self.teacher, teacher, lambda job: train_teacher(job, teacher, self.clips, self.window_chunks, self.teacher))
+        student = load_wan(self.wan_student) if self.wan_student else teacher
+        faculty = Faculty(teacher, student, stories, self.window_chunks, self.negative, source)
+        g, r = world.generator, world.corrector.network if world.corrector else student
+
+        if self.ode_forward.steps or self.ode_reverse.steps:
+            pairs = ode.trajectories(shop.enter("ode_pairs", self.ode_pairs), world, faculty, self.ode_pairs)
+            regress = partial(ode.train_ode, sampler=world.card.sampler, data=pairs)
+            g = shop.stage("ode_forward", self.ode_forward, g, partial(regress, start=g, config=self.ode_forward))
+            shop.sample("ode_forward", replace(world, generator=g))
+            r = shop.stage("ode_reverse", self.ode_reverse, r, partial(regress, start=r, config=self.ode_reverse, reverse=True))
+
+        def force(name: str, start: CausalWan, config: SelfForcing, reverse: bool = False) -> CausalWan:
+            def train(job: Job) -> CausalWan:
+                return train_self_forcing(job, replace(world, generator=start, corrector=Corrector(r)), faculty, config, reverse)
+
+            result = shop.stage(name, config, start, train)
+            if not reverse:
+                shop.sample(name, replace(world, generator=result))
+            return result
+
+        g = force("dmd_forward", g, self.dmd_forward)
+        r = force("dmd_reverse", r, self.dmd_reverse, reverse=True)
+        if not self.ccl.steps:
+            return replace(world, generator=g, corrector=Corrector(r)), {}
+        tuned = force("ccl", g, self.ccl)
+        baseline = force("baseline", g, replace(self.ccl, cycle_weight=0, alternate=False)) if self.baseline else g
+        r = load_part(shop.job.folder / "ccl" / "corrector", CausalWan) if self.ccl.alternate else r
+        return replace(world, generator=tuned, corrector=Corrector(r), variant="ccl"), {"baseline": baseline}
+
+
+@torch.no_grad()
+def mirrored(generator: CausalWan) -> CausalWan:
+    """R's start. The balls' physics is reversible, so G with each frame's pictures reversed is nearly R."""
+    network = copy.deepcopy(generator)
+    network.patch_embedding.weight.copy_(network.patch_embedding.weight.flip(1))
+    for p in network.proj_out.parameters():
+        p.copy_(p.unflatten(0, (-1, PICTURES)).flip(1).flatten(0, 1))
+    return network

@@ -69,7 +69,9 @@ def motion(position: Array, expected: Expected) -> Tally:
     first = position[:, :CHUNK].repeat(TWINS, 0)
     first = first + np.random.default_rng(0).normal(0, 1e-3, (len(first), 1, *first.shape[2:]))
     twins = _continue(first, expected.gravity.repeat(CHUNK, 1).repeat(TWINS, 0))
-    generated, simulated = (np.nansum(_steps(path)[:, -LAST:][:, -(path.shape[1] - CHUNK) :], (1, 2)) for path in (position, twins))
+    generated, simulated = (
+        np.nansum(_steps(path)[:, -LAST:][:, -(path.shape[1] - CHUNK) :], (1, 2)) for path in (position, twins)
+    )
     return Tally(generated, simulated.reshape(-1, TWINS).mean(1))
 
 

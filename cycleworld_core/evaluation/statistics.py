@@ -16,6 +16,14 @@ class Estimate:
     high: float | None
     samples: int
 
+    @classmethod
+    def of(cls, scores: NDArray[np.float64], samples: int) -> "Estimate":
+        """From the score itself, followed by its resampled values."""
+        if np.isnan(scores[0]):
+            return cls(None, None, None, samples)
+        low, high = np.nanpercentile(scores[1:], [2.5, 97.5])
+        return cls(float(scores[0]), float(low), float(high), samples)
+
     def __format__(self, spec: str) -> str:
         return "n/a" if self.value is None else f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
 
@@ -38,11 +46,7 @@ class Tally:
         """The score, or its paired difference from that of the same seeds under another setting."""
         n = len(self.total)
         picks = np.concatenate([np.arange(n)[None], np.random.default_rng(0).integers(n, size=(RESAMPLES, n))])
-        scores = self._ratio(picks) - (minus._ratio(picks) if minus else 0)
-        if np.isnan(scores[0]):
-            return Estimate(None, None, None, n)
-        low, high = np.nanpercentile(scores[1:], [2.5, 97.5])
-        return Estimate(float(scores[0]), float(low), float(high), n)
+        return Estimate.of(self._ratio(picks) - (minus._ratio(picks) if minus else 0), n)
 
     def _ratio(self, picks: NDArray[np.int64]) -> NDArray[np.float64]:
         count = self.count[picks].sum(1)

@@ -98,7 +98,9 @@ def run_trials(world: World, protocol: Protocol, guidance: Guide | None = None, 
     with tqdm(total=expected.segment.size, unit="chunk", leave=False, mininterval=1) as bar:
         for batch in protocol.batches():
             rollout, parts = Rollout(world, batch, monitor=monitor), []
-            for chunk in generate(world, [protocol.timeline(seed) for seed in batch], guidance=guidance, rollout=rollout):
+            for chunk in generate(
+                world, [protocol.timeline(seed) for seed in batch], guidance=guidance, rollout=rollout
+            ):
                 parts.append(track(chunk.frames))
                 bar.update(len(batch))
             tracks.append(Tracks.join(parts))
@@ -126,14 +128,19 @@ def codec_ceiling(world: World, protocol: Protocol) -> Trials:
     path, _ = balls.simulate(true_start(expected, protocol.first_seed), expected.gravity.repeat(balls.CHUNK, 1))
     parts = []
     for chunk in tqdm(np.split(path, expected.gravity.shape[1], 1), leave=False, mininterval=1):
-        parts.append(track(world.codec.frames(encode_truth(world, chunk, expected.present), (SIZE, SIZE), {}).cpu().numpy()))
+        parts.append(
+            track(world.codec.frames(encode_truth(world, chunk, expected.present), (SIZE, SIZE), {}).cpu().numpy())
+        )
     return Trials(Tracks.join(parts), expected)
 
 
 def video_trial(chunks: Sequence[Chunk], tracks: Sequence[Tracks]) -> Trials:
     """One video that is already made. If its first prompt names no ball, those of its first picture are expected."""
     first = next(chunk for chunk in chunks if chunk.prompts)
-    expected, joined = expectation([[(chunk.prompts or first.prompts)[0] for chunk in chunks]]), Tracks.join(list(tracks))  # type: ignore[misc]
+    expected, joined = (
+        expectation([[(chunk.prompts or first.prompts)[0] for chunk in chunks]]),
+        Tracks.join(list(tracks)),
+    )  # type: ignore[misc]
     if first.index or not expected.present.any():
         expected = replace(expected, present=joined.seen[:, 0])
     return Trials(joined, expected)

@@ -39,7 +39,9 @@ def read_json(path: Path, latest_format: int | None = None) -> dict[str, Any]:
         raise Refusal(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from error
     require(isinstance(data, dict), f"{path} must hold a JSON object.")
     known = latest_format is None or data.get("format") in range(1, latest_format + 1)
-    require(known, f"{path} has the format {data.get('format')!r}, which this release cannot read. Upgrade Cycle-World.")
+    require(
+        known, f"{path} has the format {data.get('format')!r}, which this release cannot read. Upgrade Cycle-World."
+    )
     return data
 
 

@@ -1,7 +1,7 @@
 """Timelines as the playground's text: one prompt per line.
 
-    a red ball, gravity pulls down [4s]
-    gravity pulls left (70%) + gravity pulls up (30%) [6s, fade 2s]
+a red ball, gravity pulls down [4s]
+gravity pulls left (70%) + gravity pulls up (30%) [6s, fade 2s]
 """
 
 import re

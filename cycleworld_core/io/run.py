@@ -56,7 +56,18 @@ class Origin:
     def of(cls, world: World, seed: int) -> "Origin":
         card, scales = world.card, dict(world.corrector.pairing.scales) if world.corrector else {}
         where = (world.device.type, world.precision)
-        return cls(__version__, card.name, world.variant, seed, *where, card.size, card.fps, card.sampler, scales, dict(world.hashes))
+        return cls(
+            __version__,
+            card.name,
+            world.variant,
+            seed,
+            *where,
+            card.size,
+            card.fps,
+            card.sampler,
+            scales,
+            dict(world.hashes),
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +106,9 @@ class Run:
             yield add
 
     @classmethod
-    def save(cls, folder: str | Path, rollout: Rollout, timeline: Timeline | None = None, overwrite: bool = False) -> "Run":
+    def save(
+        cls, folder: str | Path, rollout: Rollout, timeline: Timeline | None = None, overwrite: bool = False
+    ) -> "Run":
         require(len(rollout), "There is nothing to save yet.")
         require(rollout.given_noise is None, "A run repeats from its seed, so it cannot hold given noise.")
         for chunk in rollout.history:  # before anything is replaced
@@ -162,9 +175,13 @@ class Run:
     def rollout(self, world: World) -> Rollout:
         """The run as a rollout, to extend or to branch. The world must have the same weights."""
         origin = self.origin
-        other = [part for part, digest in origin.weights.items() if world.hashes.get(part) != digest and part != "codec"]
+        other = [
+            part for part, digest in origin.weights.items() if world.hashes.get(part) != digest and part != "codec"
+        ]
         other += ["lora"] * ("lora" in world.hashes and "lora" not in origin.weights)
-        require(not other, f"This run was made with another {' and '.join(other)}, so it can be played but not repeated.")
+        require(
+            not other, f"This run was made with another {' and '.join(other)}, so it can be played but not repeated."
+        )
         corrector = world.corrector
         if corrector and origin.step_scales:
             corrector = replace(corrector, pairing=replace(corrector.pairing, scales=origin.step_scales))
@@ -195,7 +212,9 @@ def _timeline_of(chunks: Sequence[Chunk], chunk_seconds: float) -> Timeline:
 
 
 def check_output(folder: Path, overwrite: bool) -> None:
-    require(overwrite or not holds_files(folder), f"The folder {folder} is not empty. Choose another, or pass --overwrite.")
+    require(
+        overwrite or not holds_files(folder), f"The folder {folder} is not empty. Choose another, or pass --overwrite."
+    )
 
 
 def _remove_run(folder: Path) -> None:

@@ -127,12 +127,17 @@ def _table(path: Path, script: Script) -> None:
             )
             row = dict(zip(names, cells, strict=False))
             start, prompt = number(row.get("start", ""), "start, in seconds,"), row.get("prompt", "")
-            require("weight" in names or start not in blends, f"Two prompts start at {start:g} s. To blend them, add a `weight` column.")
+            require(
+                "weight" in names or start not in blends,
+                f"Two prompts start at {start:g} s. To blend them, add a `weight` column.",
+            )
             blend = blends.setdefault(start, {})
             blend[prompt] = blend.get(prompt, 0) + number(row.get("weight") or "1", "weight")
             transitions[start] = number(row.get("transition") or str(transitions.get(start, 0)), "transition")
             Segment(start, {prompt: blend[prompt] or 1}, transitions[start])  # so that a fault names its line
     with located(path, rows[1][0]):
         script.videos.append(Timeline(Segment(start, blend, transitions[start]) for start, blend in blends.items()))
-    script.not_applied |= {f"the column {name}" for name in set(names) - {"start", "prompt", "weight", "transition", ""}}
+    script.not_applied |= {
+        f"the column {name}" for name in set(names) - {"start", "prompt", "weight", "transition", ""}
+    }
     script.timed = True

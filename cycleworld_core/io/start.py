@@ -17,7 +17,9 @@ from cycleworld_core.models.world import World
 def read_start(world: World, path: str | Path) -> Tensor:
     """Latents for `start=`: the last whole chunks that fit the context. A still picture is held for one chunk."""
     path, codec, sampler = Path(path), world.codec, world.card.sampler
-    lengths = [codec.picture_count(n) for n in range(sampler.chunk_frames, sampler.context_frames, sampler.chunk_frames)]
+    lengths = [
+        codec.picture_count(n) for n in range(sampler.chunk_frames, sampler.context_frames, sampler.chunk_frames)
+    ]
     source = read_pictures(path, world.card.size, world.card.fps) if world.has_pictures else read_states(path)[0]
     clip = list(deque(source, lengths[-1]))
     clip *= lengths[0] if len(clip) == 1 else 1

@@ -19,7 +19,9 @@ def read_states(path: Path) -> list[States]:
     trajectories = []
     for array in arrays:
         require(array.dtype.kind in "fiub", f"{path} holds {array.dtype} values, where numbers belong.")
-        require(1 <= array.ndim <= 3 and array.size, f"{path} holds an array of shape {array.shape}, not [time, features].")
+        require(
+            1 <= array.ndim <= 3 and array.size, f"{path} holds an array of shape {array.shape}, not [time, features]."
+        )
         faults = np.argwhere(~np.isfinite(array))
         require(not len(faults), f"{path} holds a number that is not finite, at index {faults[:1].ravel().tolist()}.")
         trajectories += list(array if array.ndim == 3 else array.reshape(1, len(array), -1))
@@ -40,7 +42,9 @@ def _arrays(path: Path) -> list[NDArray]:
 
 def _table(path: Path) -> States:
     rows = read_rows(path)
-    if rows and not all(set(cell) <= set("0123456789+-−.,eE") and any(map(str.isdigit, cell)) for cell in rows[0][1] if cell):
+    if rows and not all(
+        set(cell) <= set("0123456789+-−.,eE") and any(map(str.isdigit, cell)) for cell in rows[0][1] if cell
+    ):
         width = len(rows.pop(0)[1])  # a header
     else:
         width = len(rows[0][1]) if rows else 0

@@ -34,7 +34,9 @@ def read_rows(path: Path) -> list[tuple[int, list[str]]]:
     text = re.sub(r"\A\s*sep=.(?=\n)", "", read_text(path))  # Excel's hint
     first = text.lstrip().partition("\n")[0]
     separator = next((mark for mark in "\t;" if mark in re.sub(r'".*?"', "", first)), ",")
-    reader = csv.reader(io.StringIO(re.sub(r"(?m)[ ]+$", "", text)), delimiter=separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        io.StringIO(re.sub(r"(?m)[ ]+$", "", text)), delimiter=separator, skipinitialspace=True, strict=True
+    )
     rows, line = [], 1
     try:
         for row in reader:

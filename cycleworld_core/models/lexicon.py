@@ -31,8 +31,42 @@ _SYNONYMS = {
 }
 MEANING = {word: meaning for meaning, words in _SYNONYMS.items() for word in (meaning, *words.split())}
 FILLER = frozenset(
-    "a an the and with of to toward towards in on is are it them they there now then that while under "
-    "bounce bounces bouncing move moves moving around box points turns goes switches".split()
+    [
+        "a",
+        "an",
+        "the",
+        "and",
+        "with",
+        "of",
+        "to",
+        "toward",
+        "towards",
+        "in",
+        "on",
+        "is",
+        "are",
+        "it",
+        "them",
+        "they",
+        "there",
+        "now",
+        "then",
+        "that",
+        "while",
+        "under",
+        "bounce",
+        "bounces",
+        "bouncing",
+        "move",
+        "moves",
+        "moving",
+        "around",
+        "box",
+        "points",
+        "turns",
+        "goes",
+        "switches",
+    ]
 )
 EXAMPLES = '"a red ball and a blue ball, gravity pulls down", "gravity pulls left" or "no gravity"'
 

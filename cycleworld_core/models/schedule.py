@@ -1,6 +1,7 @@
 """Wan's noise schedule and the sampler settings of a world."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -48,5 +49,9 @@ class Sampler:
 
     def steps(self, opening: bool = False) -> list[tuple[float, float]]:
         """Each denoising step's timestep and σ."""
-        timesteps = (opening and self.opening_timesteps) or self.timesteps
-        return list(zip(timesteps, sigma_at(torch.tensor(timesteps), self.shift).tolist(), strict=True))
+        return _steps((opening and self.opening_timesteps) or self.timesteps, self.shift)
+
+
+@cache
+def _steps(timesteps: tuple[float, ...], shift: float) -> list[tuple[float, float]]:
+    return list(zip(timesteps, sigma_at(torch.tensor(timesteps), shift).tolist(), strict=True))

@@ -5,7 +5,7 @@ Latents are [batch, frames, channels, height, width]. Timesteps are [batch], fro
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -40,6 +40,14 @@ class TransformerConfig:
     """A narrow network has no room to carry the noise to its output, so it predicts the clean latent."""
     learned_positions: int = 0
     """Tokens per frame that get a learned embedding. Rotary positions alone cannot tell which token is which."""
+
+    def light(self) -> "TransformerConfig":
+        """For a light corrector: a third of the width and of the depth, where there is that much to spare."""
+        head, heads = self.dim // self.num_heads, max(self.num_heads // 3, min(self.num_heads, 4))
+        layers = max(self.num_layers // 3, min(self.num_layers, 3))
+        return replace(
+            self, dim=heads * head, num_heads=heads, ffn_dim=4 * heads * head, num_layers=layers, predicts="clean"
+        )
 
 
 class Text(NamedTuple):

@@ -64,4 +64,6 @@ class Umt5(TextEncoder):
         try:
             return kind.from_pretrained(folder, local_files_only=True, **options)
         except Exception as error:  # Missing and damaged files raise many kinds.
-            raise Refusal(f"{folder} is missing or damaged. Restore it, or delete the world and add it again.") from error
+            raise Refusal(
+                f"{folder} is missing or damaged. Restore it, or delete the world and add it again."
+            ) from error

@@ -16,8 +16,8 @@ from cycleworld_core.cycle.guidance import Guidance, Guide
 from cycleworld_core.errors import Refusal, require
 from cycleworld_core.evaluation.tracking import track
 from cycleworld_core.evaluation.trials import SIZE, has_physics, video_trial
-from cycleworld_core.io.run import Run, write_discrepancies
 from cycleworld_core.io.files import write_json
+from cycleworld_core.io.run import Run, write_discrepancies
 from cycleworld_core.io.video import write_gif, write_video
 from cycleworld_core.models.world import World
 from cycleworld_core.sampling.chunk import Chunk
@@ -109,7 +109,9 @@ class Session:
         (main, *others), made = self.sides, []
         if len(main) < self.timeline.chunks(self.world) and (self.in_turn or len(main) == self.made):
             guide = self._settings[len(main)] if len(main) < len(self._settings) else guidance
-            made = [next(generate(self.world, self.timeline, guidance=guide, rollout=main, disturbances=self._disturbances))]
+            made = [
+                next(generate(self.world, self.timeline, guidance=guide, rollout=main, disturbances=self._disturbances))
+            ]
             if self.in_turn:
                 return []
         for other in others if self.rival else ():
@@ -168,7 +170,10 @@ class Session:
         rows = []
         for label, side in zip(self.labels, self.sides, strict=True):
             chunks = side.history[: self.made]
-            made, measured = [c for c in chunks if c.prompts], [c.discrepancy for c in chunks if c.discrepancy is not None]
+            made, measured = (
+                [c for c in chunks if c.prompts],
+                [c.discrepancy for c in chunks if c.discrepancy is not None],
+            )
             row: dict[str, Any] = {"side": label, "discrepancy": fmean(measured) if measured else None}
             row["seconds_per_chunk"] = fmean(c.compute_seconds for c in made) if made else None
             if has_physics(side.world) and made and len(chunks) > 1:
@@ -205,4 +210,7 @@ def _room_for_two(world: World) -> bool:
         return True
     c, (_, _, height, width) = world.generator.config, world.chunk_shape
     cache = 2 * c.num_layers * c.dim * world.card.sampler.context_frames * height * width // c.patch**2
-    return torch.cuda.mem_get_info(world.device)[0] > 2 * cache * world.generator.proj_out.weight.element_size() + WORKING_MEMORY
+    return (
+        torch.cuda.mem_get_info(world.device)[0]
+        > 2 * cache * world.generator.proj_out.weight.element_size() + WORKING_MEMORY
+    )

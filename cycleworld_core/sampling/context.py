@@ -12,7 +12,7 @@ from cycleworld_core.sampling.prompts import Condition
 
 
 @dataclass(frozen=True)
-class _Ready:
+class Ready:
     chunk: int
     condition: Condition
     text: Text
@@ -24,25 +24,31 @@ class Context:
     Pictures therefore leave sooner, a switch wastes no pass, and a branch needs only the history.
     """
 
+    ready: Ready
+    """Which chunk the cache is ready for, under which prompt."""
+
     def __init__(self, world: World, batch: int) -> None:
         self.world, self.sampler = world, world.card.sampler
         size = world.chunk_shape[2:]
         self.cache = world.generator.new_cache(batch, size, self.sampler.context_frames, self.sampler.sink_frames)
-        self._ready: _Ready | None = None
+        self._whole = False
 
     @torch.no_grad()
-    def prepare(self, latents: Sequence[Tensor], conditions: Sequence[Condition]) -> Text:
+    def prepare(self, latents: Sequence[Tensor], conditions: Sequence[Condition]) -> None:
         """Make the cache what the chunk after `latents` sees. `conditions` has one more entry, for that chunk."""
         n = len(latents)
-        ready, self._ready = self._ready, None  # If this is interrupted, the next call starts over.
+        ready, self._whole = (
+            self.ready if self._whole else None,
+            False,
+        )  # If this is interrupted, the next call starts over.
         if ready is None or ready.chunk > n or any(ready.condition.changed(conditions[ready.chunk])):
             self.cache.clear()
             first = max(n - 1, 0) if self.sampler.fresh_context else 0
-            ready = _Ready(first, conditions[first], self._read(conditions[first]))
+            ready = Ready(first, conditions[first], self.read(conditions[first]))
         for i in range(ready.chunk + 1, n + 1):
             condition = conditions[i]
             switched = condition.changed(ready.condition)
-            text = self._read(condition) if any(switched) or self.world.generator.training else ready.text
+            text = self.read(condition) if any(switched) or self.world.generator.training else ready.text
             if self.sampler.fresh_context:
                 self._encode_afresh(latents, i, text)
             elif all(switched):
@@ -51,11 +57,10 @@ class Context:
                 self._recache_rows(latents, i, text, switched)
             else:
                 self._remember(latents, i - 1, i, text)
-            ready = _Ready(i, condition, text)
-        self._ready = ready
-        return ready.text
+            ready = Ready(i, condition, text)
+        self.ready, self._whole = ready, True
 
-    def _read(self, condition: Condition) -> Text:
+    def read(self, condition: Condition) -> Text:
         return self.world.generator.read(condition.embedding(self.world.text_encoder))
 
     def _remember(self, latents: Sequence[Tensor], first: int, end: int, text: Text) -> None:

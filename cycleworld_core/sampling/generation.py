@@ -35,7 +35,9 @@ def generate(
     check_guidance(world, guidance)
     video = rollout or Rollout(world, seed, start=start)
     end = max(t.chunks(world) for t in timelines)
-    require(rollout or len(video) < end, f"The start already fills the video's {timelines[0].seconds:g} s. Make it longer.")
+    require(
+        rollout or len(video) < end, f"The start already fills the video's {timelines[0].seconds:g} s. Make it longer."
+    )
 
     def chunks() -> Iterator[Chunk]:
         if rollout is None:

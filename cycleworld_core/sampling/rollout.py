@@ -80,15 +80,17 @@ class Rollout:
         began = time.perf_counter()
         with torch.inference_mode(False), torch.no_grad():
             chunk = self.denoise(prompt, guidance, disturbance)
-            require(chunk.latent.isfinite().all(), "The generator gave numbers that are not finite. Lower eta or scale.")
-            if chunk.dropped:
-                log.warning("Chunk %d: dropped %d guidance updates that were not finite.", chunk.index, chunk.dropped)
+            require(
+                chunk.latent.isfinite().all(), "The generator gave numbers that are not finite. Lower eta or scale."
+            )
             if self.monitor and self.world.corrector and self.history:
                 measured = self.measure(chunk.prompts, "monitor")(chunk.latent).tolist()
                 chunk = replace(chunk, discrepancy=measured if self.batched else measured[0])
             frames = self.frames(chunk) if self.decode else chunk.frames
-            chunk = replace(chunk, compute_seconds=time.perf_counter() - began)
-            return replace(self.commit(chunk), frames=frames)
+            chunk = self.commit(replace(chunk, compute_seconds=time.perf_counter() - began))
+        if chunk.dropped:
+            log.warning("Chunk %d: dropped %d guidance updates that were not finite.", chunk.index, chunk.dropped)
+        return replace(chunk, frames=frames)
 
     def denoise(
         self,
@@ -106,15 +108,12 @@ class Rollout:
         world, n = self.world, len(self)
         check_guidance(world, guidance)
         rows = as_rows(prompt, len(self.seeds))
-        condition = Condition.of(world.text_encoder, rows, opening=n == 0)
-        self._context = context = self._context or Context(world, len(self.seeds))
-        conditions = [*self._conditions, condition]
-        text = context.prepare(self._latents, conditions[:1] * (n + 1 - len(conditions)) + conditions)
+        context = self.prepare(rows)
         frames = world.card.sampler.chunk_frames
         scales = world.corrector.pairing.scales if world.corrector else {}
 
         def generator(z: Tensor, t: float, sigma: float, train: bool) -> Tensor:
-            words = world.generator.read(condition.embedding(world.text_encoder)) if train else text
+            words = context.read(context.ready.condition) if train else context.ready.text
             past = context.cache.snapshot(frames) if train else context.cache
             x0 = world.generator.denoise(z, z.new_full((len(z),), t), sigma, words, n * frames, past)
             return disturbance.apply(world, x0, self.noise("disturbance")) if disturbance else x0
@@ -129,13 +128,24 @@ class Rollout:
                     x0 = denoise(z)
                 else:
                     x0 = guidance(z, Step(j, denoise, self.measure(rows, "guidance", j), scales, dropped))
-        count = int(torch.stack(dropped).sum()) if dropped else 0
+        count: Any = torch.stack(dropped).sum() if dropped else 0  # Reading it waits for the device, so `commit` does.
         return Chunk(n, n * world.chunk_seconds, x0, rows, guidance, disturbance, dropped=count)
+
+    def prepare(self, prompt: Prompt | Sequence[Prompt]) -> Context:
+        """Run the context pass or the switch that the next chunk needs. `denoise` does it when it is due."""
+        rows = as_rows(prompt, len(self.seeds))
+        conditions = [*self._conditions, Condition.of(self.world.text_encoder, rows, opening=not self.history)]
+        self._context = self._context or Context(self.world, len(self.seeds))
+        # Given chunks count as made under the first prompt.
+        self._context.prepare(self._latents, conditions[:1] * (len(self) + 1 - len(conditions)) + conditions)
+        return self._context
 
     def commit(self, chunk: Chunk) -> Chunk:
         """The second half of `step`: add a chunk to the history."""
         require(chunk.index == len(self), f"Chunk {chunk.index} cannot follow chunk {len(self) - 1}.")
-        chunk = replace(chunk, latent=chunk.latent.detach().float().cpu(), frames=np.empty(0))
+        chunk = replace(
+            chunk, latent=chunk.latent.detach().float().cpu(), dropped=int(chunk.dropped), frames=np.empty(0)
+        )
         if chunk.prompts:
             self._conditions.append(Condition.of(self.world.text_encoder, chunk.prompts, opening=chunk.index == 0))
         self.history.append(chunk)

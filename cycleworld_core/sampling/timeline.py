@@ -111,7 +111,9 @@ class Timeline:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Timeline":
         require(data.get("format", FORMAT) == FORMAT, "This timeline is from a later release. Upgrade Cycle-World.")
-        segments = [Segment(s["start"], blend_from_json(s["prompts"]), s.get("transition", 0)) for s in data["segments"]]
+        segments = [
+            Segment(s["start"], blend_from_json(s["prompts"]), s.get("transition", 0)) for s in data["segments"]
+        ]
         return cls(segments, data.get("seconds"))
 
 

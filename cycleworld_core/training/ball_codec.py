@@ -50,7 +50,12 @@ def decoder_loss(codec: BallCodec, batch: int, noise: float, device: str) -> Ten
     outline, brightness = codec.fields(to_latents(maps).to(device)).cpu().unbind(-3)
 
     # A ball is whole above 0.6 of its strength, and has shrunk to nothing at 0.3.
-    spots = colour_maps(position, torch.minimum(strength / 0.3 * RIM, RIM + (1 - RIM) * (strength / 0.3 - 1)).clamp(0, 1), FIELD) / PEAK
+    spots = (
+        colour_maps(
+            position, torch.minimum(strength / 0.3 * RIM, RIM + (1 - RIM) * (strength / 0.3 - 1)).clamp(0, 1), FIELD
+        )
+        / PEAK
+    )
     height, nearest = spots.max(0)
     near = torch.sigmoid(12 * (height - RIM + 0.2))
     shade = shading(position, FIELD).gather(0, nearest[None])[0].clamp(min=0)

@@ -14,8 +14,9 @@ from cycleworld_core.cycle.guidance import Guidance
 from cycleworld_core.cycle.reverse import cycle_discrepancy
 from cycleworld_core.errors import require
 from cycleworld_core.models.corrector import Corrector
-from cycleworld_core.models.transformer import CausalWan, TransformerConfig
+from cycleworld_core.models.transformer import CausalWan
 from cycleworld_core.models.world import World
+from cycleworld_core.processes import processes, rank
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.sampling.rollout import Rollout
 from cycleworld_core.training.data import Bank, Source
@@ -23,7 +24,6 @@ from cycleworld_core.training.denoising import Denoising, pair_loss, train_denoi
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Optimiser
 from cycleworld_core.training.ode import embed
-from cycleworld_core.training.parallel import processes, rank
 from cycleworld_core.training.prompts import read_stories
 from cycleworld_core.training.shards import Shard, make_shards
 from cycleworld_core.training.workshop import Compute, open_workshop, pair
@@ -33,14 +33,6 @@ from cycleworld_core.worlds.saving import building, generator_id, save_corrector
 CHUNKS = 7  # the first 5 s, before a generator drifts
 MARGIN = 0.8
 log = logging.getLogger(__name__)
-
-
-def light_config(generator: TransformerConfig) -> TransformerConfig:
-    """A third of the width and of the depth, where the generator is large enough to spare them."""
-    head = generator.dim // generator.num_heads
-    heads = max(generator.num_heads // 3, min(generator.num_heads, 4))
-    layers = max(generator.num_layers // 3, min(generator.num_layers, 3))
-    return replace(generator, dim=heads * head, num_heads=heads, ffn_dim=4 * heads * head, num_layers=layers, predicts="clean")
 
 
 @torch.no_grad()
@@ -79,7 +71,10 @@ class CorrectorRecipe:
 
     def train(self, out: Path) -> Path:
         """Train, or go on training, and return the corrector's folder."""
-        require(all(n is None or n > 0 for n in (self.videos, self.steps, self.batch)), "videos, steps and batch must be above 0.")
+        require(
+            all(n is None or n > 0 for n in (self.videos, self.steps, self.batch)),
+            "videos, steps and batch must be above 0.",
+        )
         world = load_world(self.world, variant=self.variant, lora=self.lora, device=self.compute.device)
         world, large = replace(world, corrector=None), world.card.needs_gpu
         prompts = [story[0] for story in read_stories(world, self.data)]
@@ -89,26 +84,39 @@ class CorrectorRecipe:
 
         def make(number: int) -> Shard:
             texts = [prompts[i] for i in torch.randint(len(prompts), (together,))]
-            rollout = Rollout(world, [seed_for(self.compute.seed, number, row) for row in range(together)], decode=False)
+            rollout = Rollout(
+                world, [seed_for(self.compute.seed, number, row) for row in range(together)], decode=False
+            )
             for _ in range(CHUNKS):
                 rollout.step(texts)
             return {"latents": rollout.latents, "text": embed(world, texts)}
 
         with open_workshop(out, replace(self.compute, recompute=self.compute.recompute or large), large) as shop:
             world.generator.to(shop.job.device)
-            light = light_config(world.generator.config)
+            light = world.generator.config.light()
             start = shop.fresh("fitting", lambda: CausalWan(light)) if self.kind == "light" else world.generator
-            source = {"generator": generator_id(world), "prompts": seed_for(prompts), "shards": shards, "videos": together}
+            source = {
+                "generator": generator_id(world),
+                "prompts": seed_for(prompts),
+                "shards": shards,
+                "videos": together,
+            }
             job = shop.enter("rollouts", source)
             _estimate(job, make, shards, start, config)
             pieces = make_shards(job, shards, make)
-            held_out, training = (_bank(world, part) for part in (pieces[::10], [p for i, p in enumerate(pieces) if i % 10]))
+            held_out, training = (
+                _bank(world, part) for part in (pieces[::10], [p for i, p in enumerate(pieces) if i % 10])
+            )
             shop.note("kind", self.kind)
-            network = shop.stage("fitting", config, start, lambda job: train_denoiser(job, start, training, config, reverse=True))
+            network = shop.stage(
+                "fitting", config, start, lambda job: train_denoiser(job, start, training, config, reverse=True)
+            )
             if rank() == 0:
                 corrector = Corrector(network.to(world.generator.proj_out.weight))
                 target: Literal["clean", "noisy"] = "clean" if self.kind == "light" else "noisy"
-                pairing = pair(world, corrector, Guidance(target=target) if judge(corrector, held_out, config.batch) else None)
+                pairing = pair(
+                    world, corrector, Guidance(target=target) if judge(corrector, held_out, config.batch) else None
+                )
                 with building(out / "corrector") as folder:
                     save_corrector(corrector, world.card, {generator_id(world): pairing}, folder)
         return out / "corrector"
@@ -122,7 +130,9 @@ class CorrectorRecipe:
             pure_noise_share=1.0,  # R is only ever asked at the first timestep.
             context_noise=0.3,
             lora_rank=0 if light else 64,
-            optimiser=Optimiser(lr=1e-3 if large else 3e-3) if light else Optimiser(lr=1e-4 if large else 3e-3, muon=False),
+            optimiser=Optimiser(lr=1e-3 if large else 3e-3)
+            if light
+            else Optimiser(lr=1e-4 if large else 3e-3, muon=False),
         )
 
 

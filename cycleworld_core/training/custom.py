@@ -45,13 +45,18 @@ class CustomRecipe:
     def train(self, out: Path) -> Path:
         """Train, or go on training, and return the world's folder."""
         data = self.dataset()
-        encoder, space = Vocabulary(VocabularyConfig.of(data.captions)), f"custom-{seed_for(data.identity, data.size):x}"
+        encoder, space = (
+            Vocabulary(VocabularyConfig.of(data.captions)),
+            f"custom-{seed_for(data.identity, data.size):x}",
+        )
         channels, height, width = data.codec.latent_shape(data.size)
         patch = 2 if isinstance(data.codec, VideoCodec) else 1
         config = self.network.config(channels, patch, height * width // patch**2, encoder.text_dim, TEXT_LEN)
         training, held_out = _split(data, [encoder.embed(caption) for caption in data.captions])
         examples = tuple(dict.fromkeys(c for c in data.captions if len(encoder.embed(c)) > 1))[:64] or ("go",)
-        card = Card(self.name, self.licence, self.description, data.size, sampler=BALLS.sampler, examples=examples, space=space)
+        card = Card(
+            self.name, self.licence, self.description, data.size, sampler=BALLS.sampler, examples=examples, space=space
+        )
 
         with open_workshop(out, self.compute, needs_gpu=False) as shop:
             shop.note("data", space)
@@ -60,7 +65,9 @@ class CustomRecipe:
             g = shop.stage("generator", self.generator, g, lambda job: train_denoiser(job, g, training, self.generator))
             world = World(card, encoder, g, data.codec)
             shop.sample("generator", world)
-            r = shop.stage("corrector", self.corrector, g, lambda job: train_denoiser(job, g, training, self.corrector, True))
+            r = shop.stage(
+                "corrector", self.corrector, g, lambda job: train_denoiser(job, g, training, self.corrector, True)
+            )
             helps = judge(Corrector(r), held_out, self.corrector.batch)
             return shop.finish(replace(world, corrector=Corrector(r)), Guidance() if helps else None)
 

@@ -40,14 +40,21 @@ def read_dataset(path: Path, size: Size | None = None) -> Dataset:
     files = found if path.is_dir() else [path]
     videos, arrays = ([p for p in files if p.suffix.lower() in kinds] for kinds in (VIDEOS, states.SUFFIXES))
     require(videos or arrays, f"{path} holds no videos ({', '.join(sorted(VIDEOS))}) and no arrays (.npy, .npz, .csv).")
-    require(not (videos and arrays), f"{path} mixes videos with arrays, such as {''.join(map(str, arrays[:1]))}. Keep one kind.")
-    captions = {p: " ".join(read_text(t).split()) if (t := p.with_suffix(".txt")).is_file() else "" for p in videos + arrays}
+    require(
+        not (videos and arrays),
+        f"{path} mixes videos with arrays, such as {''.join(map(str, arrays[:1]))}. Keep one kind.",
+    )
+    captions = {
+        p: " ".join(read_text(t).split()) if (t := p.with_suffix(".txt")).is_file() else "" for p in videos + arrays
+    }
     identity = [(file_hash(p), caption) for p, caption in captions.items()]
     if videos:
         return _videos(captions, size, identity)
     named = [(p, trajectory) for p in arrays for trajectory in states.read_states(p)]
     for p, trajectory in named:
-        require(len(trajectory) >= SHORTEST, f"{p} is too short: {len(trajectory)} states, where {SHORTEST} are needed.")
+        require(
+            len(trajectory) >= SHORTEST, f"{p} is too short: {len(trajectory)} states, where {SHORTEST} are needed."
+        )
         first, features = named[0][0], named[0][1].shape[1]
         require(trajectory.shape[1] == features, f"{p} has {trajectory.shape[1]} features, and {first} has {features}.")
     return array_dataset([trajectory for _, trajectory in named], [captions[p] for p, _ in named], identity)
@@ -68,13 +75,22 @@ def _videos(captions: dict[Path, str], size: Size | None, identity: object) -> D
         shapes[p] = start[0][1::-1]
     first, (width, height) = next(iter(shapes.items()))
     for p, (w, h) in () if size else shapes.items():
-        require((w, h) == (width, height), f"{p} is {w}x{h}, and {first} is {width}x{height}. To crop them alike, give --size.")
+        require(
+            (w, h) == (width, height),
+            f"{p} is {w}x{h}, and {first} is {width}x{height}. To crop them alike, give --size.",
+        )
     shrink = min(1, LONG_SIDE / max(width, height))
     size = size or (16 * max(1, round(width * shrink / 16)), 16 * max(1, round(height * shrink / 16)))
-    require(all(side % 16 == 0 and 16 <= side <= 512 for side in size), "Width and height must be multiples of 16, up to 512.")
+    require(
+        all(side % 16 == 0 and 16 <= side <= 512 for side in size),
+        "Width and height must be multiples of 16, up to 512.",
+    )
     codec = PatchCodec(PatchCodecConfig())
     codec.fit(block for p in tqdm(captions, "fitting the codec", leave=False) for block in _blocks(p, size))
-    latents = [torch.cat([codec.encode(block)[0] for block in _blocks(p, size)]).half() for p in tqdm(captions, "encoding", leave=False)]
+    latents = [
+        torch.cat([codec.encode(block)[0] for block in _blocks(p, size)]).half()
+        for p in tqdm(captions, "encoding", leave=False)
+    ]
     return Dataset(codec, size, latents, list(captions.values()), identity)
 
 

@@ -70,7 +70,9 @@ def denoising_loss(
     return (error + HUBER**2).sqrt().mean()
 
 
-def pair_loss(job: Job, model: CausalWan, source: Source, config: Denoising, reverse: bool = False) -> Callable[[int], Tensor]:
+def pair_loss(
+    job: Job, model: CausalWan, source: Source, config: Denoising, reverse: bool = False
+) -> Callable[[int], Tensor]:
     """The loss of a fresh batch, as a function of the step."""
     loss_of = job.compiled(denoising_loss)
 

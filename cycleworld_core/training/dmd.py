@@ -35,7 +35,13 @@ class Noising:
 
 
 def generator_loss(
-    latents: Tensor, teacher: CausalWan, critic: CausalWan, text: Tensor, negative: Tensor, weight: float, noising: Noising
+    latents: Tensor,
+    teacher: CausalWan,
+    critic: CausalWan,
+    text: Tensor,
+    negative: Tensor,
+    weight: float,
+    noising: Noising,
 ) -> Tensor:
     """Its gradient with respect to the latents is the critic's estimate minus the teacher's, normalised."""
     with torch.no_grad():

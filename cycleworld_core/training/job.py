@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cycleworld_core.models.transformer import CausalWan
+from cycleworld_core.processes import processes, rank, together
 from cycleworld_core.randomness import seed_for
-from cycleworld_core.training.parallel import processes, rank, shard, together, whole
+from cycleworld_core.training.parallel import shard, whole
 from cycleworld_core.worlds.lora import ADAPTER, merge_lora, read_lora
 
 ADAPTED = r"blocks\.\d+\.(attn[12]\.to_(q|k|v|out\.0)|ffn\.net\.(0\.proj|2))"

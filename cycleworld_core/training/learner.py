@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from cycleworld_core.errors import require
+from cycleworld_core.processes import rank
 from cycleworld_core.randomness import seed_for
-from cycleworld_core.training.parallel import average_unsharded, rank, shard_like, whole
+from cycleworld_core.training.parallel import average_unsharded, shard_like, whole
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,11 @@ from tqdm.auto import tqdm
 
 from cycleworld_core.errors import Refusal, require
 from cycleworld_core.io.files import replacing
+from cycleworld_core.processes import rank
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner
-from cycleworld_core.training.parallel import rank, whole
+from cycleworld_core.training.parallel import whole
 
 FORMAT = 1
 log = logging.getLogger(__name__)

@@ -69,14 +69,18 @@ def trajectories(job: Job, world: World, faculty: Faculty, config: OdeSampling) 
 
     def make(number: int) -> Shard:
         embedding = embed(world, [stories[i][0] for i in torch.randint(len(stories), (config.batch,))])
-        x = torch.randn(config.batch, faculty.window_chunks * sampler.chunk_frames, *world.chunk_shape[1:]).to(job.device)
+        x = torch.randn(config.batch, faculty.window_chunks * sampler.chunk_frames, *world.chunk_shape[1:]).to(
+            job.device
+        )
         states = []
         with job.autocast():
             text, other = teacher.read(embedding), teacher.read(embed(world, [faculty.negative] * config.batch))
             for sigma, after in pairwise(path):  # Euler's method
                 states += [x] if sigma in sigmas else []
                 s = x.new_full((len(x),), sigma)
-                x = torch.lerp(guided(teacher, x, 1000 * s, s.view(-1, 1, 1, 1, 1), text, other, config.guidance), x, after / sigma)
+                x = torch.lerp(
+                    guided(teacher, x, 1000 * s, s.view(-1, 1, 1, 1, 1), text, other, config.guidance), x, after / sigma
+                )
         return {"states": torch.stack([*states, x], 1), "text": embedding}
 
     shards = make_shards(job, -(-config.pairs // config.batch), make)
@@ -109,14 +113,18 @@ def read_causvid(folder: Path, world: World) -> Trajectories:
     return Trajectories(CAUSVID_SIGMAS, count, get)
 
 
-def ode_loss(model: CausalWan, sampler: Sampler, noisy: Tensor, sigma: Tensor, embedding: Tensor, clean: Tensor) -> Tensor:
+def ode_loss(
+    model: CausalWan, sampler: Sampler, noisy: Tensor, sigma: Tensor, embedding: Tensor, clean: Tensor
+) -> Tensor:
     """Each chunk is denoised with the clean chunks before it as context, as in a rollout."""
     text, past, total, size = model.read(embedding), None, [], sampler.chunk_frames
     for start in range(0, clean.shape[1], size):
         if start:
             before = clean[:, start - size : start]
             past = model.remember(before, 0 * sigma, text, start - size, None if sampler.fresh_context else past)
-        estimate = model.denoise(noisy[:, start : start + size], 1000 * sigma, sigma.view(-1, 1, 1, 1, 1), text, start, past)
+        estimate = model.denoise(
+            noisy[:, start : start + size], 1000 * sigma, sigma.view(-1, 1, 1, 1, 1), text, start, past
+        )
         total.append(F.mse_loss(estimate, clean[:, start : start + size]))
     return torch.stack(total).mean()
 

@@ -97,9 +97,14 @@ class Recipe:
 
     def train(self, out: Path) -> Path:
         """Train, or go on training, and return the world's folder."""
-        require(self.world or (self.codec.steps and self.generator.steps), "A new world needs codec and generator steps.")
-        require(self.world is None or not (self.codec.steps or self.generator.steps or self.corrector.steps or self.teacher.steps),
-                "The codec, generator, corrector and teacher stages train on simulated balls, and cannot tune a world.")
+        require(
+            self.world or (self.codec.steps and self.generator.steps), "A new world needs codec and generator steps."
+        )
+        require(
+            self.world is None
+            or not (self.codec.steps or self.generator.steps or self.corrector.steps or self.teacher.steps),
+            "The codec, generator, corrector and teacher stages train on simulated balls, and cannot tune a world.",
+        )
         require(not self.wan_teacher or self.data, "This recipe needs prompts: pass --data FILE, with one per line.")
         require(self.data is None or self.data.is_file(), f"There is no file {self.data}.")
         with open_workshop(out, self.compute, needs_gpu=bool(self.wan_teacher)) as shop:
@@ -127,7 +132,9 @@ class Recipe:
         shop.sample("generator", world)
 
         r = mirrored(g)
-        r = shop.stage("corrector", self.corrector, r, lambda job: train_denoiser(job, r, self.clips, self.corrector, True))
+        r = shop.stage(
+            "corrector", self.corrector, r, lambda job: train_denoiser(job, r, self.clips, self.corrector, True)
+        )
         return replace(world, corrector=Corrector(r))
 
     def _distil(self, shop: Workshop, world: World) -> tuple[World, dict[str, CausalWan]]:
@@ -136,11 +143,26 @@ class Recipe:
             return world, {}
         stories, source = read_stories(world, self.data), None if self.world else self.clips
         require(len(stories) > 1, "Self-forcing needs two different prompts or more.")
-        require(self.wan_teacher or self.teacher.steps, "These stages need a teacher: set teacher.steps or wan_teacher.")
-        shop.note("teaching", {"prompts": seed_for(stories), "negative": self.negative, "window_chunks": self.window_chunks,
-                               "wan_teacher": self.wan_teacher, "wan_student": self.wan_student})
+        require(
+            self.wan_teacher or self.teacher.steps, "These stages need a teacher: set teacher.steps or wan_teacher."
+        )
+        shop.note(
+            "teaching",
+            {
+                "prompts": seed_for(stories),
+                "negative": self.negative,
+                "window_chunks": self.window_chunks,
+                "wan_teacher": self.wan_teacher,
+                "wan_student": self.wan_student,
+            },
+        )
         teacher = load_wan(self.wan_teacher) if self.wan_teacher else world.generator
-        teacher = shop.stage("teacher", self.teacher, teacher, lambda job: train_teacher(job, teacher, self.clips, self.window_chunks, self.teacher))
+        teacher = shop.stage(
+            "teacher",
+            self.teacher,
+            teacher,
+            lambda job: train_teacher(job, teacher, self.clips, self.window_chunks, self.teacher),
+        )
         student = load_wan(self.wan_student) if self.wan_student else teacher
         faculty = Faculty(teacher, student, stories, self.window_chunks, self.negative, source)
         g, r = world.generator, world.corrector.network if world.corrector else student
@@ -150,11 +172,15 @@ class Recipe:
             regress = partial(ode.train_ode, sampler=world.card.sampler, data=pairs)
             g = shop.stage("ode_forward", self.ode_forward, g, partial(regress, start=g, config=self.ode_forward))
             shop.sample("ode_forward", replace(world, generator=g))
-            r = shop.stage("ode_reverse", self.ode_reverse, r, partial(regress, start=r, config=self.ode_reverse, reverse=True))
+            r = shop.stage(
+                "ode_reverse", self.ode_reverse, r, partial(regress, start=r, config=self.ode_reverse, reverse=True)
+            )
 
         def force(name: str, start: CausalWan, config: SelfForcing, reverse: bool = False) -> CausalWan:
             def train(job: Job) -> CausalWan:
-                return train_self_forcing(job, replace(world, generator=start, corrector=Corrector(r)), faculty, config, reverse)
+                return train_self_forcing(
+                    job, replace(world, generator=start, corrector=Corrector(r)), faculty, config, reverse
+                )
 
             result = shop.stage(name, config, start, train)
             if not reverse:

@@ -9,6 +9,7 @@ from cycleworld_core.cycle.reverse import flip
 from cycleworld_core.errors import require
 from cycleworld_core.models.transformer import CausalWan
 from cycleworld_core.models.world import World
+from cycleworld_core.processes import rank
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.training import dmd
 from cycleworld_core.training.denoising import Denoising, pair_loss
@@ -16,7 +17,6 @@ from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner, Optimiser
 from cycleworld_core.training.loop import Stateful, fit
 from cycleworld_core.training.ode import embed
-from cycleworld_core.training.parallel import rank
 from cycleworld_core.training.streams import Streams, Window
 from cycleworld_core.training.teacher import Faculty
 from cycleworld_core.worlds.parts import save_part
@@ -52,32 +52,50 @@ class SelfForcing:
     critic_optimiser: Optimiser = replace(ADAM, lr=4e-7)
 
     def __post_init__(self) -> None:
-        require(min(self.batch, self.critic_updates, self.windows) > 0, "batch, critic_updates and windows must be 1 or more.")
+        require(
+            min(self.batch, self.critic_updates, self.windows) > 0,
+            "batch, critic_updates and windows must be 1 or more.",
+        )
         require(self.cycle_weight or not self.alternate, "alternate needs a cycle_weight above 0.")
         require(min(self.dmd_weight, self.cycle_weight, self.anchor_weight) >= 0, "Loss weights cannot be negative.")
 
 
 def window_loss(
-    window: Window, teacher: CausalWan, critic: CausalWan, text: Tensor, negative: Tensor, noising: dmd.Noising, config: SelfForcing
+    window: Window,
+    teacher: CausalWan,
+    critic: CausalWan,
+    text: Tensor,
+    negative: Tensor,
+    noising: dmd.Noising,
+    config: SelfForcing,
 ) -> tuple[Tensor, Tensor]:
     """Eq. 6, and its first term."""
     matching = dmd.generator_loss(window.latents, teacher, critic, text, negative, config.guidance, noising)
     return config.dmd_weight * matching + config.cycle_weight * config.cycle_scale * window.cycle, matching
 
 
-def train_self_forcing(job: Job, world: World, faculty: Faculty, config: SelfForcing, reverse: bool = False) -> CausalWan:
+def train_self_forcing(
+    job: Job, world: World, faculty: Faculty, config: SelfForcing, reverse: bool = False
+) -> CausalWan:
     """Train the world's generator. With `reverse` it is R, whose videos are flipped back for the teacher."""
-    require(faculty.source or not (config.anchor_weight or config.alternate), "anchor_weight and alternate need training data.")
+    require(
+        faculty.source or not (config.anchor_weight or config.alternate),
+        "anchor_weight and alternate need training data.",
+    )
     generator, critic = job.trainee(world.generator, config.lora_rank), job.trainee(faculty.critic, config.lora_rank)
     teacher, corrector = job.frozen(faculty.teacher, sharded=True), None
     learners = {"generator": Learner(generator, config.optimiser), "critic": Learner(critic, config.critic_optimiser)}
     if config.cycle_weight:
         start = world.need_corrector()
-        corrector = replace(start, network=job.trainee(start.network) if config.alternate else job.frozen(start.network))
+        corrector = replace(
+            start, network=job.trainee(start.network) if config.alternate else job.frozen(start.network)
+        )
         if config.alternate:
             learners["corrector"] = Learner(corrector.network, config.optimiser)
     training = replace(world, generator=generator, corrector=corrector)
-    streams = Streams(training, faculty.stories, config.batch, faculty.window_chunks, config.windows, seed_for(job.seed, "streams"))
+    streams = Streams(
+        training, faculty.stories, config.batch, faculty.window_chunks, config.windows, seed_for(job.seed, "streams")
+    )
     negative = embed(world, [faculty.negative] * config.batch)
 
     def advance(slot: int, last_step: int, gradient: bool) -> tuple[Window, Tensor, dmd.Noising]:
@@ -95,7 +113,9 @@ def train_self_forcing(job: Job, world: World, faculty: Faculty, config: SelfFor
                 total, matching = window_loss(window, teacher, critic, text, negative, noising, config)
             figures.update(dmd=matching.detach(), cycle=window.cycle.detach())
             if faculty.source and config.anchor_weight:
-                total = total + config.anchor_weight * pair_loss(job, generator, faculty.source, config.anchor, reverse)(step)
+                total = total + config.anchor_weight * pair_loss(
+                    job, generator, faculty.source, config.anchor, reverse
+                )(step)
             return total
 
         def critic_loss(slot: int) -> Tensor:

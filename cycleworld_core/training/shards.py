@@ -8,9 +8,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from cycleworld_core.io.files import replacing
+from cycleworld_core.processes import processes, rank, together
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.training.job import Job
-from cycleworld_core.training.parallel import processes, rank, together
 from cycleworld_core.worlds.parts import read_tensors
 
 Shard = dict[str, Tensor]

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from cycleworld_core.models.world import World
+from cycleworld_core.processes import gathered
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.sampling.chunk import Chunk
 from cycleworld_core.sampling.prompts import as_rows
 from cycleworld_core.sampling.rollout import Rollout
-from cycleworld_core.training.parallel import gathered
 
 Story = tuple[str, ...]
 """A prompt, and optionally the one that follows it."""

@@ -42,7 +42,9 @@ class Faculty:
     source: Source | None = None
 
 
-def guided(teacher: CausalWan, x: Tensor, t: Tensor, sigma: Tensor, text: Text, negative: Text, weight: float) -> Tensor:
+def guided(
+    teacher: CausalWan, x: Tensor, t: Tensor, sigma: Tensor, text: Text, negative: Text, weight: float
+) -> Tensor:
     """The clean estimate with classifier-free guidance: cond + weight·(cond − uncond)."""
     conditional = teacher.denoise(x, t, sigma, text)
     return conditional + weight * (conditional - teacher.denoise(x, t, sigma, negative)) if weight else conditional

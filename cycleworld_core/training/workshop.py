@@ -17,12 +17,12 @@ from cycleworld_core.io.video import write_video
 from cycleworld_core.models.corrector import Corrector, Pairing
 from cycleworld_core.models.transformer import CausalWan
 from cycleworld_core.models.world import World
+from cycleworld_core.processes import process_group, rank, together
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.sampling.calibration import measure_scales
 from cycleworld_core.sampling.generation import generate
 from cycleworld_core.sampling.timeline import Timeline
 from cycleworld_core.training.job import Job
-from cycleworld_core.training.parallel import process_group, rank, together
 from cycleworld_core.worlds.devices import choose_device
 from cycleworld_core.worlds.loading import load_world
 from cycleworld_core.worlds.parts import Part, load_part, save_part
@@ -59,7 +59,11 @@ class Workshop:
         job, path = replace(self.job, folder=self.job.folder / name), self.job.folder / name / SETTINGS
         if path.exists():
             old = read_json(path)
-            changes = [f"{key} was {old[key]} and is now {new}" for key, new in self.settings.items() if old.get(key, new) != new]
+            changes = [
+                f"{key} was {old[key]} and is now {new}"
+                for key, new in self.settings.items()
+                if old.get(key, new) != new
+            ]
             require(
                 not changes,
                 f"The recipe has changed since {job.folder} was begun: {'; '.join(changes[:3])}. "
@@ -126,7 +130,10 @@ def pair(world: World, corrector: Corrector, default: Guidance | None) -> Pairin
 @contextmanager
 def open_workshop(out: Path, compute: Compute, needs_gpu: bool) -> Iterator[Workshop]:
     require(compute.save_every > 0, "save_every must be 1 or more.")
-    with process_group(choose_device(compute.device, needs_gpu)) as device, claimed(out) if rank() == 0 else nullcontext():
+    with (
+        process_group(choose_device(compute.device, needs_gpu)) as device,
+        claimed(out) if rank() == 0 else nullcontext(),
+    ):
         if rank() == 0:
             if (out / MARKER).exists():
                 read_json(out / MARKER, FORMAT)

@@ -88,6 +88,11 @@ def find(source: str | Path) -> Path | None:
     return next((path for path in (folder, folder / "world") if (path / CARD).is_file()), None)
 
 
+def variants(source: str | Path) -> list[str]:
+    """The default comes first. The list is empty for a world that is not on this computer."""
+    return list(read_json(folder / CARD)["variants"]) if (folder := find(source)) else []
+
+
 def unknown(source: str | Path) -> Refusal:
     if Path(source).is_dir():
         return Refusal(f"The folder {source} is no world: it has no {CARD}.")
@@ -96,4 +101,8 @@ def unknown(source: str | Path) -> Refusal:
 
 
 def is_hub_id(source: str | Path) -> bool:
-    return isinstance(source, str) and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)) and not Path(source).parent.exists()
+    return (
+        isinstance(source, str)
+        and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source))
+        and not Path(source).parent.exists()
+    )

@@ -48,7 +48,7 @@ def load_world(
     """
     folder = _locate(source, device)
     data = read_json(folder / catalogue.CARD, catalogue.FORMAT)
-    card = _adjusted(parsed(Card, data, folder / catalogue.CARD), steps, context)
+    card = adjusted(parsed(Card, data, folder / catalogue.CARD), steps, context)
     place = choose_device(device, card.needs_gpu)
     dtype = choose_dtype(place, card.needs_gpu)
     variants = data.get("variants") or {"baseline": "generator"}
@@ -95,14 +95,16 @@ def _locate(source: str | Path, device: str | torch.device | None) -> Path:
     raise catalogue.unknown(source)
 
 
-def _adjusted(card: Card, steps: int | None, context: int | None) -> Card:
+def adjusted(card: Card, steps: int | None, context: int | None) -> Card:
     sampler, count = card.sampler, len(card.sampler.timesteps)
     if steps is not None:
         require(steps in range(1, count + 1), f"steps must be a whole number from 1 to {count}, not {steps!r}.")
         kept = torch.linspace(0, count - 1, steps).round().int()
         sampler = replace(sampler, timesteps=tuple(sampler.timesteps[i] for i in kept))
     if context is not None:
-        require(context in range(1, 241), f"context must be a whole number of latent frames up to 240, not {context!r}.")
+        require(
+            context in range(1, 241), f"context must be a whole number of latent frames up to 240, not {context!r}."
+        )
         sampler = replace(sampler, context_frames=context)
     return replace(card, sampler=sampler)
 

@@ -53,7 +53,9 @@ def add_world(name: str, files: Files = Files(), like: str | None = None, licenc
     known, target = catalogue.PUBLISHED.get(name), catalogue.home() / name
     like = like or (name if known else "self-forcing")
     require(re.fullmatch(r"\w[\w.-]{0,63}", name), f"{name!r} cannot name a world. Use letters, digits and dashes.")
-    require(name not in catalogue.installed(), f"The world {name} exists. To add it anew, delete {catalogue.find(name)}.")
+    require(
+        name not in catalogue.installed(), f"The world {name} exists. To add it anew, delete {catalogue.find(name)}."
+    )
     require(like in SAMPLERS, f"--like must be one of {', '.join(SAMPLERS)}, not {like!r}.")
     require(known or files.generator, f"{name} is not one of {', '.join(SAMPLERS)}. Give its weights with --generator.")
     for path in (files.generator, files.lora, files.wan, files.taehv):
@@ -89,11 +91,15 @@ def _download(card: Card, known: catalogue.Published | None, files: Files) -> Fi
         files = replace(files, taehv=catalogue.home() / "taew2_1.pth")
         with hub.fetching(TAEHV):
             torch.hub.download_url_to_file(TAEHV, str(files.taehv))
-    return replace(files, wan=files.wan or hub.snapshot(WAN, ["text_encoder/*", "tokenizer/*", "vae/*", "transformer/config.json"]))
+    return replace(
+        files, wan=files.wan or hub.snapshot(WAN, ["text_encoder/*", "tokenizer/*", "vae/*", "transformer/config.json"])
+    )
 
 
 def _need(available: int, gigabytes: float, what: str) -> None:
-    require(available >= gigabytes * 1e9, f"This needs {gigabytes:g} GB of {what}, and there are {available / 1e9:.1f}.")
+    require(
+        available >= gigabytes * 1e9, f"This needs {gigabytes:g} GB of {what}, and there are {available / 1e9:.1f}."
+    )
 
 
 def _convert(card: Card, files: Files, folder: Path) -> None:
@@ -125,5 +131,10 @@ def wan_config(folder: Path) -> TransformerConfig:
     c = read_json(folder / "config.json")
     heads = c["num_attention_heads"]
     return TransformerConfig(
-        heads * c["attention_head_dim"], heads, c["ffn_dim"], c["num_layers"], text_dim=c["text_dim"], freq_dim=c["freq_dim"]
+        heads * c["attention_head_dim"],
+        heads,
+        c["ffn_dim"],
+        c["num_layers"],
+        text_dim=c["text_dim"],
+        freq_dim=c["freq_dim"],
     )

@@ -61,7 +61,9 @@ def build_parser() -> Parser:
     worlds = commands.add_parser("worlds", help="list worlds and their licences, or add one")
     worlds.set_defaults(run="worlds:show")
     _json(worlds)
-    add = _command(worlds.add_subparsers(metavar="ACTION"), "add", "worlds:add", "download or convert a full-size world")
+    add = _command(
+        worlds.add_subparsers(metavar="ACTION"), "add", "worlds:add", "download or convert a full-size world"
+    )
     add("name", help="longlive, self-forcing, causvid, or a new name for --generator")
     add("--generator", type=Path, metavar="FILE", help="local weights, instead of the download")
     add("--entry", help="the entry of that file which holds them")
@@ -93,10 +95,28 @@ def _evaluations(kinds: Any) -> None:
         _json(parser)
 
     shared = (_world, _guidance)
-    add = _command(kinds, "physics", "evaluate:physics", "the true physics scores of a small world", lambda p: trials(p, 10), results, *shared)
+    add = _command(
+        kinds,
+        "physics",
+        "evaluate:physics",
+        "the true physics scores of a small world",
+        lambda p: trials(p, 10),
+        results,
+        *shared,
+    )
     add("--ceiling", action="store_true", help="score true simulations passed through the codec instead")
-    _command(kinds, "bound", "evaluate:bound", "measure the paper's drift bound", lambda p: trials(p, 9), results, *shared)
-    add = _command(kinds, "experiment", "evaluate:experiment", "one of the paper's experiments", lambda p: trials(p, 60), results, _world)
+    _command(
+        kinds, "bound", "evaluate:bound", "measure the paper's drift bound", lambda p: trials(p, 9), results, *shared
+    )
+    add = _command(
+        kinds,
+        "experiment",
+        "evaluate:experiment",
+        "one of the paper's experiments",
+        lambda p: trials(p, 60),
+        results,
+        _world,
+    )
     add("name", choices=EXPERIMENTS)
 
     add = _command(kinds, "vbench", "protocols:vbench", "VBench, or VBench-Long past 5 s", videos, *shared)
@@ -105,7 +125,9 @@ def _evaluations(kinds: Any) -> None:
     add("--long-prompts", type=Path, metavar="FILE", help="rewrites to generate from, in the same order")
     add("--samples", type=int, default=5, help="videos per prompt (default: 5)")
     add("--dimensions", nargs="+", metavar="NAME", help="default: all 16")
-    add = _command(kinds, "videophy", "protocols:videophy", "physical commonsense, by VideoPhy-2's rater", videos, *shared)
+    add = _command(
+        kinds, "videophy", "protocols:videophy", "physical commonsense, by VideoPhy-2's rater", videos, *shared
+    )
     add("--python", type=Path, required=True, metavar="FILE", help="the Python of VideoPhy-2's own environment")
     add("--scorer", type=Path, required=True, metavar="DIR", help="the folder with its inference.py")
     add("--checkpoint", type=Path, required=True, metavar="DIR", help="the model videophy_2_auto")
@@ -126,7 +148,9 @@ def _command(commands: Any, name: str, run: str, summary: str, *groups: Any) -> 
 
 def _world(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("world").add_argument
-    add("--world", default=os.environ.get("CYCLEWORLD_WORLD", "balls"), help="a name, folder or Hub id (default: balls)")
+    add(
+        "--world", default=os.environ.get("CYCLEWORLD_WORLD", "balls"), help="a name, folder or Hub id (default: balls)"
+    )
     add("--variant", help="which of the world's generators")
     add("--corrector", type=Path, metavar="DIR", help="a reverse model from `train corrector`")
     add("--lora", type=Path, metavar="FILE", help="an adapter to merge into the generator")
@@ -150,7 +174,9 @@ def _guidance(parser: argparse.ArgumentParser) -> None:
 
 def _timing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seconds", type=float, metavar="S", help="duration (default: until the last prompt ends)")
-    parser.add_argument("--switch-every", type=float, metavar="S", help="seconds per prompt (default: 5, or equal shares)")
+    parser.add_argument(
+        "--switch-every", type=float, metavar="S", help="seconds per prompt (default: 5, or equal shares)"
+    )
 
 
 def _json(parser: argparse.ArgumentParser) -> None:

@@ -25,7 +25,9 @@ def train(args: Namespace) -> None:
     parser.add_argument("--device")
     parser.add_argument("--size", type=size)
     known, rest = parser.parse_known_args(args.options)
-    recipe = _with_options(RECIPES[args.recipe], rest + (["--size", *map(str, known.size)] if known.size else []), parser.prog)
+    recipe = _with_options(
+        RECIPES[args.recipe], rest + (["--size", *map(str, known.size)] if known.size else []), parser.prog
+    )
     require(known.out, "Name the folder to train in: --out DIR.")
     if known.device:
         recipe = replace(recipe, compute=replace(recipe.compute, device=known.device))
@@ -35,7 +37,13 @@ def train(args: Namespace) -> None:
         use = ["--world", result]
         if isinstance(recipe, CorrectorRecipe):
             given = {"--variant": recipe.variant, "--lora": recipe.lora}
-            use = ["--world", recipe.world, *(x for item in given.items() if item[1] for x in item), "--corrector", result]
+            use = [
+                "--world",
+                recipe.world,
+                *(x for item in given.items() if item[1] for x in item),
+                "--corrector",
+                result,
+            ]
         print(f"Done. To use it: cycleworld generate {shlex.join(map(str, use))} --prompt TEXT --out DIR")
 
 

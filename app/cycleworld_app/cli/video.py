@@ -29,7 +29,9 @@ def app(args: Namespace) -> None:
 
 def generate(args: Namespace) -> None:
     require(bool(args.prompt) != bool(args.script), "Give either --prompt, once per segment, or --script.")
-    timelines = _read(args, args.script) if args.script else [cw.Timeline.every(args.switch_every, args.prompt, args.seconds)]
+    timelines = (
+        _read(args, args.script) if args.script else [cw.Timeline.every(args.switch_every, args.prompt, args.seconds)]
+    )
     check_output(args.out, args.overwrite)
     world, guidance = options.setup(args)
     start = args.start and cw.read_start(world, args.start)

@@ -65,7 +65,10 @@ class Actions:
         if not (tab.session and tab.session.made):
             return {}
         video = self._export(tab, "video.mp4")
-        return {self.ui.report: views.report(tab.session.report()), self.ui.download: gr.update(value=video, interactive=True)}
+        return {
+            self.ui.report: views.report(tab.session.report()),
+            self.ui.download: gr.update(value=video, interactive=True),
+        }
 
     def _advance(self, tab: Tab, v: Values, have: int) -> Changes:
         ui, session = self.ui, tab.session
@@ -170,7 +173,10 @@ class Actions:
     def open_run(self, tab: Tab, v: Values) -> Changes:
         ui, files, folder = self.ui, [Path(name) for name in v[self.ui.run] or ()], Path(mkdtemp(dir=tab.folder))
         packed_runs = [path for path in files if path.suffix.lower() == ".zip"]
-        require(packed_runs or {*FILES[:2]} <= {path.name for path in files}, "Choose a run's zip, or all the files in its folder.")
+        require(
+            packed_runs or {*FILES[:2]} <= {path.name for path in files},
+            "Choose a run's zip, or all the files in its folder.",
+        )
         for path in (path for path in files if path.name in FILES):
             shutil.copy(path, folder)
         try:
@@ -178,9 +184,16 @@ class Actions:
         except Refusal as error:
             raise Refusal(str(error).replace(str(folder), "the run")) from error
         require((folder / "video.mp4").exists(), "This run has no video.mp4.")
-        changes = {ui.prompts: format_timeline(run.timeline), ui.seconds: run.timeline.seconds, ui.seed: run.seed, ui.run: None}
+        changes = {
+            ui.prompts: format_timeline(run.timeline),
+            ui.seconds: run.timeline.seconds,
+            ui.seed: run.seed,
+            ui.run: None,
+        }
         try:
-            session = Session.open(run, self.shelf.get(run.origin.world, run.origin.variant, run.origin.size, v[ui.lora]))
+            session = Session.open(
+                run, self.shelf.get(run.origin.world, run.origin.variant, run.origin.size, v[ui.lora])
+            )
         except Refusal as error:
             tab.show(None, run, note=str(error))
         else:
@@ -196,7 +209,9 @@ class Actions:
 
     def _world(self, v: Values, variant: str | None = None) -> World:
         ui = self.ui
-        return self.shelf.get(v[ui.world], variant or v[ui.variant], (_whole(v[ui.width]), _whole(v[ui.height])), v[ui.lora])
+        return self.shelf.get(
+            v[ui.world], variant or v[ui.variant], (_whole(v[ui.width]), _whole(v[ui.height])), v[ui.lora]
+        )
 
     def _timeline(self, v: Values) -> Timeline:
         require_number("The duration, in seconds,", v[self.ui.seconds], 0.1, MAX_SECONDS)

@@ -23,7 +23,13 @@ REGIONS = {
     "bottom half": (0, 0.5, 1, 1),
     "everything": (0, 0, 1, 1),
 }
-EXPORTS = {"MP4": "video.mp4", "GIF": "video.gif", "Discrepancies": "discrepancy.csv", "Timeline": "timeline.json", "Whole run": "run.zip"}
+EXPORTS = {
+    "MP4": "video.mp4",
+    "GIF": "video.gif",
+    "Discrepancies": "discrepancy.csv",
+    "Timeline": "timeline.json",
+    "Whole run": "run.zip",
+}
 PULLS = ("gravity pulls down", "gravity pulls up", "gravity pulls left", "gravity pulls right", "no gravity")
 
 
@@ -41,7 +47,10 @@ class Layout:
 
     def __init__(self, shelf: Shelf, guidance: Guidance | None) -> None:
         world = shelf.first
-        gr.HTML("<h1>Cycle-World</h1><span>A video model that checks each new chunk by predicting the last one backwards.</span>", elem_id="title")
+        gr.HTML(
+            "<h1>Cycle-World</h1><span>A video model that checks each new chunk by predicting the last one backwards.</span>",
+            elem_id="title",
+        )
         with gr.Row():
             with gr.Column(scale=1, min_width=340):
                 self._stage(world)
@@ -67,7 +76,9 @@ class Layout:
 
     def _stage(self, world: World) -> None:
         first = Rollout(world).step(world.card.examples[0])
-        self.player = gr.HTML(poster(first), html_template=resource("player.html"), js_on_load=resource("player.js"), elem_id="player")
+        self.player = gr.HTML(
+            poster(first), html_template=resource("player.html"), js_on_load=resource("player.js"), elem_id="player"
+        )
         with gr.Row():
             self.play = gr.Button("Play", variant="primary", min_width=80)
             self.stop = gr.Button("Stop", min_width=80)
@@ -114,7 +125,9 @@ class Layout:
                     self.seed = gr.Number(0, label="Seed", info="Fixes all the noise", min_width=90)
             with gr.Column(scale=2):
                 gr.Markdown("**How the model reads them**")
-                self.reading = gr.HTML(views.readings(world, Timeline.every(EVERY, text.splitlines())), elem_id="reading")
+                self.reading = gr.HTML(
+                    views.readings(world, Timeline.every(EVERY, text.splitlines())), elem_id="reading"
+                )
 
     def _compare(self, shelf: Shelf) -> None:
         variants = shelf.variants(shelf.first.card.name)
@@ -124,26 +137,34 @@ class Layout:
         )  # fmt: skip
         with gr.Row():
             self.rival_eta = gr.Slider(0.5, 100, 30, step=0.5, label="The other η", info="For the left side")
-            self.rival_variant = gr.Dropdown(variants, value=variants[-1], label="The other variant", info="For the left side")
+            self.rival_variant = gr.Dropdown(
+                variants, value=variants[-1], label="The other variant", info="For the left side"
+            )
         self.compare = gr.Button("Play side by side", variant="primary")
 
     def _branch(self) -> None:
         with gr.Row():
             self.branch_at = gr.Number(1, label="Branch at chunk", info="Earlier chunks are kept. 0 repeats the video.")
-            self.branch_prompt = gr.Textbox(label="With the prompt", info="Leave it empty to keep the prompts, and change only settings.", scale=3)
+            self.branch_prompt = gr.Textbox(
+                label="With the prompt", info="Leave it empty to keep the prompts, and change only settings.", scale=3
+            )
         self.branch = gr.Button("Branch", variant="primary")
 
     def _cycle(self) -> None:
         with gr.Row(equal_height=True):
             self.inspect_at = gr.Number(1, label="Chunk to inspect", info="The player shows each chunk's number.")
             self.inspect = gr.Button("Show its cycle", variant="primary")
-        gr.Markdown("Top: the chunk before it. Middle: the same moments, predicted backwards from it. Bottom: where they differ.")
+        gr.Markdown(
+            "Top: the chunk before it. Middle: the same moments, predicted backwards from it. Bottom: where they differ."
+        )
         self.sheet = gr.Image(show_label=False, interactive=False, format="png", elem_id="sheet")
         self.steps = gr.Plot(show_label=False, elem_id="steps")
 
     def _disturb(self) -> None:
         with gr.Row():
-            self.damage = gr.Radio(["erase", "noise"], value="erase", label="Damage", info="Done to the latent while it is made")
+            self.damage = gr.Radio(
+                ["erase", "noise"], value="erase", label="Damage", info="Done to the latent while it is made"
+            )
             self.region = gr.Dropdown(list(REGIONS), value="bottom half", label="Region", info="Of the picture")
             self.strength = gr.Slider(0, 1, 1, step=0.05, label="Strength", info="1 erases fully, or adds unit noise")
         self.disturb = gr.Button("Disturb the next chunk", variant="primary")
@@ -151,8 +172,12 @@ class Layout:
     def _world(self, shelf: Shelf) -> None:
         world = shelf.first
         with gr.Row():
-            self.world = gr.Dropdown(list(shelf.sources), value=world.card.name, label="World", info="`cycleworld worlds` lists more")
-            self.variant = gr.Dropdown(shelf.variants(world.card.name), value=world.variant, label="Variant", info="Which generator")
+            self.world = gr.Dropdown(
+                list(shelf.sources), value=world.card.name, label="World", info="`cycleworld worlds` lists more"
+            )
+            self.variant = gr.Dropdown(
+                shelf.variants(world.card.name), value=world.variant, label="Variant", info="Which generator"
+            )
             self.width = gr.Number(world.card.size[0], label="Width", info="Pixels", min_width=90)
             self.height = gr.Number(world.card.size[1], label="Height", info="Pixels", min_width=90)
         with gr.Row():
@@ -165,5 +190,7 @@ class Layout:
         self.exported = gr.File(label="Your file", interactive=False, height=80, elem_id="exported")
         with gr.Row():
             self.script = gr.File(label="Import prompts: JSON, CSV, jsonl or text", height=140, elem_id="script")
-            self.run = gr.File(label="Open a run: its zip, or its three files", file_count="multiple", height=140, elem_id="run")
+            self.run = gr.File(
+                label="Open a run: its zip, or its three files", file_count="multiple", height=140, elem_id="run"
+            )
         self.script_video = gr.Number(1, label="Video to import", info="Where a file holds several")

@@ -68,7 +68,14 @@ def build(shelf: Shelf, guidance: Guidance | None) -> tuple[gr.Blocks, Tabs]:
 
 
 def _wire(ui: layout.Layout, actions: Actions, tabs: Tabs) -> None:
-    def on(triggers: list[Any], action: Callable[[Tab, Values], Changes], inputs: set[Any], outputs: set[Any], queue: str = "engine", **options: Any) -> None:
+    def on(
+        triggers: list[Any],
+        action: Callable[[Tab, Values], Changes],
+        inputs: set[Any],
+        outputs: set[Any],
+        queue: str = "engine",
+        **options: Any,
+    ) -> None:
         def handle(values: Values, request: gr.Request, event: gr.EventData) -> Any:
             tab = tabs.get(str(request.session_hash))
             try:
@@ -78,7 +85,11 @@ def _wire(ui: layout.Layout, actions: Actions, tabs: Tabs) -> None:
                 raise gr.Error(escape(explain(error)), title="Cannot do that", print_exception=False) from error
 
         # One queue for all that runs the networks: two at once on a CPU are slower than in turn.
-        settings = {"concurrency_id": queue, "concurrency_limit": 1 if queue == "engine" else 4, "show_progress": "hidden"}
+        settings = {
+            "concurrency_id": queue,
+            "concurrency_limit": 1 if queue == "engine" else 4,
+            "show_progress": "hidden",
+        }
         gr.on(triggers, handle, inputs or {ui.seed}, list(outputs), api_visibility="private", **{**settings, **options})
 
     guidance = {ui.cgi, ui.eta, ui.k, ui.first, ui.last, ui.target}
@@ -98,7 +109,14 @@ def _wire(ui: layout.Layout, actions: Actions, tabs: Tabs) -> None:
     on([ui.live.submit], actions.say, {ui.live}, spoken, "light")
     for button, prompt in zip(ui.pulls, layout.PULLS, strict=True):
         on([button.click], partial(actions.say, prompt=prompt), set(), spoken, "light")
-    on([each.change for each in plan], actions.preview, plan | {ui.world}, {ui.reading}, "light", trigger_mode="always_last")
+    on(
+        [each.change for each in plan],
+        actions.preview,
+        plan | {ui.world},
+        {ui.reading},
+        "light",
+        trigger_mode="always_last",
+    )
     edited = [ui.prompts.blur, ui.every.blur, ui.every.submit, ui.seconds.blur, ui.seconds.submit]
     on(edited, actions.retime, plan, {ui.player}, "light", trigger_mode="always_last")
     on([ui.disturb.click], actions.disturb, {ui.damage, ui.region, ui.strength}, {ui.heard}, "light")
@@ -118,7 +136,9 @@ def _wire(ui: layout.Layout, actions: Actions, tabs: Tabs) -> None:
     on([ui.budget.input], actions.budget, {ui.budget, ui.world}, {ui.k, ui.first, ui.last}, "light")
 
 
-def serve(shelf: Shelf, guidance: Guidance | None, host: str | None, port: int | None, **options: Any) -> tuple[gr.Blocks, Tabs]:
+def serve(
+    shelf: Shelf, guidance: Guidance | None, host: str | None, port: int | None, **options: Any
+) -> tuple[gr.Blocks, Tabs]:
     """Gradio listens on localhost unless `host` or GRADIO_SERVER_NAME says otherwise."""
     page, tabs = build(shelf, guidance)
     fonts = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}
@@ -136,5 +156,7 @@ def serve(shelf: Shelf, guidance: Guidance | None, host: str | None, port: int |
             **options,
         )
     except OSError as error:
-        raise Refusal(f"Cannot listen on {host or 'localhost'}, port {port or 7860}. Choose another --port or --host.") from error
+        raise Refusal(
+            f"Cannot listen on {host or 'localhost'}, port {port or 7860}. Choose another --port or --host."
+        ) from error
     return page, tabs

@@ -22,7 +22,10 @@ class Shelf:
 
     def __post_init__(self) -> None:
         self.first = load_world(self.source, **self.options)
-        require(self.first.has_pictures, "The playground shows videos, and this world makes arrays. Use `cycleworld generate`.")
+        require(
+            self.first.has_pictures,
+            "The playground shows videos, and this world makes arrays. Use `cycleworld generate`.",
+        )
         self._load = lru_cache(maxsize=1 if self.first.card.needs_gpu else 4)(load_world)
         videos = {
             name: str(folder)
@@ -32,8 +35,7 @@ class Shelf:
         self.sources = {**videos, self.first.card.name: self.source}
 
     def variants(self, name: str) -> list[str]:
-        folder = catalogue.find(self.sources[name])
-        return list(read_json(folder / catalogue.CARD)["variants"]) if folder else [str(self.first.variant)]
+        return catalogue.variants(self.sources[name]) or [str(self.first.variant)]
 
     def get(self, name: str, variant: str | None = None, size: Size | None = None, lora: str | None = None) -> World:
         require(name in self.sources, f"The world {name} is not installed here.")
@@ -41,5 +43,7 @@ class Shelf:
         if name == self.first.card.name and variant in (None, self.first.variant) and not lora:
             world = self.first
         else:
-            world = self._load(self.sources[name], **{**options, "variant": variant, "lora": lora or options.get("lora")})
+            world = self._load(
+                self.sources[name], **{**options, "variant": variant, "lora": lora or options.get("lora")}
+            )
         return world.resized(size) if size else world

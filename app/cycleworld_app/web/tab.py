@@ -122,5 +122,10 @@ class Tab:
         if not (session := self.session):
             return discrepancy_chart(self.chunks)
         names = [f"{label} ({place})" for label, place in zip(session.labels, ("right", "left"), strict=False)]
-        curves = {name: side.history for name, side in zip(names if session.rival else session.labels, session.sides, strict=True)}
-        return discrepancy_chart(curves, max(session.timeline.seconds, session.made * session.world.chunk_seconds), session.parent)
+        curves = {
+            name: side.history
+            for name, side in zip(names if session.rival else session.labels, session.sides, strict=True)
+        }
+        return discrepancy_chart(
+            curves, max(session.timeline.seconds, session.made * session.world.chunk_seconds), session.parent
+        )

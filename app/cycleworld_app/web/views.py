@@ -39,7 +39,9 @@ def reading(world: World, blend: Blend, opening: bool) -> str:
     readings = [world.text_encoder.read(text, opening) for text in blend]
     ignored = [word for each in readings for word in each.ignored]
     read = " + ".join(each.text if len(each.text) < 90 else f"{each.text[:89]}…" for each in readings)
-    return escape(read) + (f' <span class="hint">(no effect: {escape(" ".join(ignored[:20]))})</span>' if ignored else "")
+    return escape(read) + (
+        f' <span class="hint">(no effect: {escape(" ".join(ignored[:20]))})</span>' if ignored else ""
+    )
 
 
 def readings(world: World, timeline: Timeline) -> str:

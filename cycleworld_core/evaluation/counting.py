@@ -1,0 +1,109 @@
+"""Work and memory at full size, counted on fake tensors, which have shapes but no data."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+from tqdm.auto import tqdm
+
+from cycleworld_core.cycle.guidance import Guidance
+from cycleworld_core.models.rotary import rotation
+from cycleworld_core.models.transformer import TransformerConfig
+from cycleworld_core.sampling.rollout import Rollout
+from cycleworld_core.worlds.acceleration import GIB, networks
+from cycleworld_core.worlds.blank import blank_world
+from cycleworld_core.worlds.published import SAMPLERS
+
+MODES = {  # guidance, a light corrector, recomputed activations
+    "unguided": (None, True, False),
+    "fast": (Guidance(target="clean"), True, False),
+    "paper": (Guidance(), False, False),
+    "paper-24gb": (Guidance(), False, True),
+}
+
+
+class Memory(TorchDispatchMode):
+    """The most bytes that tensors held at once. An allocator's overhead and kernels' workspace come on top."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live: set[int] = set()
+        self.now = self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
+            if id(storage) not in self.live:
+                self.live.add(id(storage))
+                self.now += storage.nbytes()
+                weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+        self.peak = max(self.peak, self.now)
+        return result
+
+    def _free(self, key: int, size: int) -> None:
+        self.live.discard(key)
+        self.now -= size
+
+
+def flop_counter() -> FlopCounterMode:
+    """PyTorch's counter does not know the CPU's attention. Its backward pass counts as 2.5 forward ones."""
+
+    def attention(q: torch.Size, k: torch.Size, *_: Any, **__: Any) -> int:
+        return 4 * q.numel() * k[-2]
+
+    known = {
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention,
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda _, *x, **__: 5 * attention(*x) // 2,
+    }
+    return FlopCounterMode(display=False, custom_mapping=known)
+
+
+@contextmanager
+def faked() -> Iterator[Memory]:
+    for sampler in SAMPLERS.values():
+        sampler.steps()  # needs real numbers, and remembers them
+    rotation.cache_clear()
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True), Memory() as memory:
+            yield memory
+    finally:
+        rotation.cache_clear()
+
+
+def count_mode(mode: str, config: TransformerConfig = TransformerConfig()) -> dict[str, float]:
+    """One LongLive chunk at 832x480 with a full context. The peak also covers a switch, D and decoding."""
+    guidance, light, recompute = MODES[mode]
+    with faked() as memory, torch.no_grad():
+        world = blank_world("longlive", torch.device("cpu"), torch.bfloat16, light, config)
+        for network in networks(world):
+            network.recompute = recompute
+        first, second = world.card.examples
+        rollout, chunk = Rollout(world), Rollout(world).denoise(first, last_step=1)
+        for index in range(5):
+            rollout.prepare(first)
+            rollout.commit(replace(chunk, index=index))
+        rollout.reverse(chunk.prompts)  # Text is read once per prompt, not per chunk.
+        with flop_counter() as work:
+            chunk = rollout.denoise(first, guidance)
+        with flop_counter() as monitoring:
+            rollout.measure(chunk.prompts, "monitor")(chunk.latent)
+        with flop_counter() as decoding:
+            world.codec.frames(chunk.latent, world.card.size, {})
+        rollout.commit(replace(chunk, dropped=0))
+        rollout.prepare(second)
+    counters = {"tflop_per_chunk": work, "tflop_discrepancy": monitoring, "tflop_decoding": decoding}
+    return {
+        **{name: round(c.get_total_flops() / 1e12, 3) for name, c in counters.items()},
+        "peak_gib": round(memory.peak / GIB, 2),
+    }
+
+
+def count_modes() -> dict[str, dict[str, float]]:
+    return {mode: count_mode(mode) for mode in tqdm(MODES, leave=False, unit="mode")}

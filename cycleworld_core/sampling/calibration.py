@@ -1,35 +1,32 @@
 """The step scale s, which gives η the same meaning in every world."""
 
+import math
 from typing import get_args
 
 import torch
-from torch import Tensor
 
-from cycleworld_core.cycle.guidance import Guidance, Step, Target
+from cycleworld_core.cycle.guidance import Guidance, Target
 from cycleworld_core.models.world import World
 from cycleworld_core.sampling.rollout import Rollout
 
 SHARE = 0.02
-"""η = 10 moves the clean estimate by this share of its root mean square."""
+"""η = 10 moves a finished chunk by this share of its root mean square."""
+ROUNDS = 3
 
 
-def measure_scales(world: World, chunks: int = 4) -> dict[str, float]:
-    """Scale each target's step until its median move, over the steps of a few unguided chunks, is SHARE."""
-    found: dict[Target, list[Tensor]] = {target: [] for target in get_args(Target)}
-
-    def probe(z: Tensor, step: Step) -> Tensor:
-        plain = step.denoise(z)
-        for target, scales in found.items():
-            s = torch.tensor(float(z[0].numel()) / 100)
-            for _ in range(2):  # G is not linear, so the first guess is checked.
-                moved = Guidance(target=target, scale=s.item())(z, step)
-                share = (moved - plain).flatten(1).norm(dim=1) / plain.flatten(1).norm(dim=1)
-                s = (s * SHARE / share.median().cpu().clamp(min=1e-6)).clamp(max=1e11)
-            scales.append(s)
-        return plain
-
-    prompts, videos = world.card.examples, 1 if world.card.needs_gpu else 16
+@torch.no_grad()
+def measure_scales(world: World) -> dict[str, float]:
+    """Guide a few chunks, compare each with its unguided twin, and rescale until the median move is SHARE."""
+    prompts, videos = world.card.examples, 1 if world.card.needs_gpu else 32
+    rows = [prompts[row % len(prompts)] for row in range(videos)]
     rollout = Rollout(world, range(videos), monitor=False, decode=False)
-    for _ in range(chunks):
-        rollout.step([prompts[row % len(prompts)] for row in range(videos)], probe)
-    return {target: float(f"{torch.stack(scales).median():.3g}") for target, scales in found.items()}
+    scales = dict.fromkeys(get_args(Target), math.prod(world.chunk_shape) / 1000)
+    rollout.step(rows)
+    for _ in range(ROUNDS):
+        plain = rollout.denoise(rows)
+        for target, s in scales.items():
+            move = rollout.denoise(rows, Guidance(target=target, scale=s)).latent - plain.latent
+            share = (move.flatten(1).norm(dim=1) / plain.latent.flatten(1).norm(dim=1)).median().item()
+            scales[target] = s * min(SHARE / max(share, 1e-12), 100)
+        rollout.commit(plain)
+    return {target: float(f"{s:.3g}") for target, s in scales.items()}

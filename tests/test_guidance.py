@@ -1,0 +1,170 @@
+"""CGI against independent answers."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from diffusers import WanTransformer3DModel
+
+import cycleworld_core as cw
+from cycleworld_core.randomness import keyed_noise
+from cycleworld_core.sampling.calibration import SHARE, measure_scales
+from support import RED, SMALL, close, random_world
+
+WORLD = random_world()
+
+
+def stock(network):
+    model = WanTransformer3DModel(
+        num_attention_heads=2, attention_head_dim=16, text_dim=8, freq_dim=16, ffn_dim=48, num_layers=2
+    )
+    model.load_state_dict(network.state_dict())
+    return model.requires_grad_(False)
+
+
+def clean_estimate(model, history, z, t, sigma, text):
+    """diffusers' own network on the whole sequence, under a block-causal mask. There is no cache."""
+    x = torch.cat([*history, z], 1)
+    chunk = torch.arange(len(history) + 1).repeat_interleave(z[0, :, 0].numel() // 4)
+    mask = chunk[:, None] >= chunk
+    hooks = [b.attn1.register_forward_pre_hook(lambda _, a: (*a[:2], mask, *a[3:])) for b in model.blocks]
+    timesteps = torch.where(chunk == len(history), t, 0.0)[None]
+    flow = model(x.transpose(1, 2), timesteps, F.pad(text, (0, 0, 0, SMALL.text_len - len(text)))[None]).sample
+    for hook in hooks:
+        hook.remove()
+    return z - sigma * flow.transpose(1, 2)[:, -3:]
+
+
+def algorithm_1(chunks, eta, k, window, target, seed=0):
+    g, r, text = stock(WORLD.generator), stock(WORLD.corrector.network), WORLD.text_encoder.embed("a")
+    history = []
+    for n in range(chunks):
+
+        def draw(*purpose, n=n):
+            return keyed_noise(WORLD.chunk_shape, seed, n, *purpose)[None]
+
+        x0 = 0
+        for j, (t, sigma) in enumerate(WORLD.card.sampler.steps(), 1):
+            z = (1 - sigma) * x0 + sigma * draw("denoise", j)
+            if target == "clean":
+                z = clean_estimate(g, history, z, t, sigma, text)
+            for _ in range(k if n and window[0] <= j <= window[1] else 0):
+                z = z.detach().requires_grad_()
+                x0 = z if target == "clean" else clean_estimate(g, history, z, t, sigma, text)
+                before = clean_estimate(r, [x0.flip(1)], draw("guidance", j), 1000.0, 1.0, text).flip(1)
+                d = (history[-1] - before)[:, n == 1 :].square().mean()  # The video's first frame is left out.
+                z = (z - eta * 20 * torch.autograd.grad(d, z)[0]).detach()
+            x0 = z if target == "clean" else clean_estimate(g, history, z, t, sigma, text)
+        history.append(x0)
+    return torch.cat(history, 1)
+
+
+def play(guidance, chunks=3, world=WORLD, seed=0):
+    rollout = cw.Rollout(world, seed, decode=False)
+    for _ in range(chunks):
+        rollout.step("a", guidance)
+    return rollout
+
+
+@pytest.mark.parametrize("target", ["noisy", "clean"])
+@pytest.mark.parametrize("k, window", [(1, (1, 4)), (2, (2, 3))])
+def test_guidance_is_algorithm_1(target, k, window):
+    guided = play(cw.Guidance(10, k, window, target)).latents
+    close(guided, algorithm_1(3, 10, k, window, target), 2e-4)
+    assert (guided - play(None).latents).abs().max() > 0.05
+
+
+def test_the_gradient_agrees_with_finite_differences():
+    seen = []
+
+    def probe(z, step):
+        moved = cw.Guidance(1, scale=100.0)(z, replace(step, denoise=lambda z: z, discrepancy=lambda z: step.discrepancy(step.denoise(z))))
+        gradient = (z - moved) / 100
+        for direction in (gradient / gradient.norm(), F.normalize(gradient + gradient.std() * torch.randn_like(z), dim=(1, 2, 3, 4))):
+            ahead, behind = (step.discrepancy(step.denoise(z + h * direction)) for h in (0.1, -0.1))
+            seen.append(((ahead - behind).item() / 0.2, (gradient * direction).sum().item()))
+        return step.denoise(z)
+
+    play(probe, 2)
+    assert len(seen) == 8
+    for numeric, analytic in seen:
+        assert numeric == pytest.approx(analytic, rel=0.01)
+
+
+@pytest.mark.parametrize("off", [cw.Guidance(0), cw.Guidance(0, target="clean"), cw.Guidance(k=0), cw.Guidance(scale=0)])
+def test_no_step_is_no_guidance_bit_for_bit(off):
+    guided, plain = play(off, 6), play(None, 6)
+    assert torch.equal(guided.latents, plain.latents)
+    assert [c.discrepancy for c in guided.history] == [c.discrepancy for c in plain.history]
+
+
+@pytest.mark.parametrize("target", ["noisy", "clean"])
+def test_guidance_changes_neither_cache_nor_weights(target):
+    rollout = play(None, 5)
+    networks = (WORLD.generator, WORLD.corrector.network)
+    weights, cache = copy.deepcopy([n.state_dict() for n in networks]), rollout.prepare("a").cache
+    visible, plain = cache.snapshot(3), rollout.denoise("a").latent
+    rollout.denoise("a", cw.Guidance(target=target))
+    torch.testing.assert_close(cache.snapshot(3), visible, atol=0, rtol=0)
+    torch.testing.assert_close([n.state_dict() for n in networks], weights, atol=0, rtol=0)
+    assert all(p.grad is None for n in networks for p in n.parameters())
+    assert torch.equal(rollout.denoise("a").latent, plain)
+
+
+def test_batch_rows_do_not_affect_each_other():
+    batch = play(cw.Guidance(), seed=[5, 6])
+    for row, seed in enumerate([5, 6]):
+        single = play(cw.Guidance(), seed=seed)
+        close(batch.latents[row], single.latents[0])
+        assert batch.history[-1].discrepancy[row] == pytest.approx(single.history[-1].discrepancy, rel=1e-4)
+
+
+def test_a_step_that_is_not_finite_is_dropped_for_its_row_and_reported(caplog):
+    def poisoned(z, step):
+        factor = torch.tensor([float("nan"), 1.0])
+        return cw.Guidance()(z, replace(step, discrepancy=lambda x: step.discrepancy(x) * factor))
+
+    rollout = play(poisoned, 2, seed=[0, 1])
+    close(rollout.latents[0], play(None, 2, seed=0).latents[0])
+    close(rollout.latents[1], play(cw.Guidance(), 2, seed=1).latents[0])
+    assert rollout.history[1].dropped == 4 and "dropped 4" in caplog.text
+
+
+def test_recomputing_activations_changes_nothing():
+    frugal = random_world()
+    frugal.generator.recompute = frugal.corrector.network.recompute = True
+    assert torch.equal(play(cw.Guidance(), 6, frugal).latents, play(cw.Guidance(), 6).latents)
+
+
+def test_the_corrector_reads_the_previous_chunks_prompt():
+    rollout = play(None, 2)
+    noise, previous = rollout.noise("monitor"), rollout.history[-1].latent
+    chunk, reverse = rollout.step("b"), WORLD.corrector.given(WORLD.text_encoder.embed("a")[None])
+    assert chunk.discrepancy == cw.cycle_discrepancy(reverse, chunk.latent, previous, noise).item()
+
+
+@pytest.mark.parametrize("target", ["noisy", "clean"])
+def test_the_measured_scale_moves_unseen_chunks_by_the_share(target):
+    rollout = play(None, 2, seed=range(100, 108))
+    plain = rollout.denoise("a").latent
+    guided = rollout.denoise("a", cw.Guidance(target=target, scale=measure_scales(WORLD)[target])).latent
+    assert ((guided - plain).norm() / plain.norm()).item() == pytest.approx(SHARE, rel=0.3)
+
+
+def test_the_discrepancy_jumps_at_a_disturbance(balls):
+    rollout = cw.Rollout(balls, range(8), decode=False)
+    for _ in range(3):
+        rollout.step(RED)
+    calm = rollout.branch(3).step(RED).discrepancy
+    hit = rollout.step(RED, disturbance=cw.Disturbance("erase")).discrepancy
+    assert all(after > 5 * before for before, after in zip(calm, hit, strict=True))
+
+
+@pytest.mark.parametrize(
+    "bad", [{"eta": -1}, {"eta": float("nan")}, {"k": 1.5}, {"window": (3, 2)}, {"window": (0, 2)}, {"target": "x"}, {"scale": float("inf")}]
+)
+def test_bad_settings_are_refused(bad):
+    with pytest.raises(cw.Refusal):
+        cw.Guidance(**bad)

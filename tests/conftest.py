@@ -36,7 +36,7 @@ def cli(capsys):
         if refused is None:
             assert status == 0, err
         else:
-            assert status == 2 and refused in err and len(err.strip().splitlines()) <= 2, err
+            assert status == 2 and refused in err and err.count("\n") <= 2, err
         return out
 
     return run

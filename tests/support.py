@@ -22,6 +22,7 @@ REFERENCE = ROOT / "tests" / "reference"
 COMMAND = [sys.executable, "-m", "cycleworld_app"]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "app")]), "OMP_NUM_THREADS": "1"}
 SMALL = TransformerConfig(32, 2, 48, 2, text_dim=8, freq_dim=16)
+TINY_VAE = {"base_dim": 4, "dim_mult": [1, 1, 1, 1], "num_res_blocks": 1}
 RED = "a red ball and a blue ball, gravity pulls down"
 
 with torch.device("meta"):

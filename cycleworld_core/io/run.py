@@ -94,7 +94,7 @@ class Run:
                 show = stack.enter_context(closing(VideoWriter(folder / VIDEO, world.card.size, world.card.fps))).write
             else:
                 table = stack.enter_context((folder / STATES).open("w", buffering=1))
-                show = lambda states: np.savetxt(table, states, "%.9g", ",")  # noqa: E731
+                show = lambda states: np.savetxt(table, states, "%.17g", ",")  # noqa: E731
 
             def add(chunk: Chunk) -> None:
                 entry = to_record(chunk)

@@ -1,5 +1,6 @@
 """Arrays of states: .npy, .npz or CSV, with time along the rows."""
 
+import re
 import zipfile
 from pathlib import Path
 
@@ -42,12 +43,9 @@ def _arrays(path: Path) -> list[NDArray]:
 
 def _table(path: Path) -> States:
     rows = read_rows(path)
-    if rows and not all(
-        set(cell) <= set("0123456789+-−.,eE") and any(map(str.isdigit, cell)) for cell in rows[0][1] if cell
-    ):
-        width = len(rows.pop(0)[1])  # a header
-    else:
-        width = len(rows[0][1]) if rows else 0
+    width = len(rows[0][1]) if rows else 0
+    if rows and not any(re.fullmatch(r"[-+−\d.,]+(e[-+]?\d+)?", cell, re.IGNORECASE) for cell in rows[0][1]):
+        del rows[0]  # a header
     table = []
     for line, cells in rows:
         with located(path, line):

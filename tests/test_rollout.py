@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cycleworld_core as cw
-from cycleworld_core.evaluation.counting import Memory, flop_counter
+from cycleworld_core.evaluation.counting import Memory, Work
 from cycleworld_core.models.schedule import Sampler
 from support import RED, close, random_world
 
@@ -64,9 +64,9 @@ def test_a_long_rollout_has_flat_work_and_memory_past_1024_frames():
     for n in range(350):
         if n in (10, 349):
             gc.collect()
-            with flop_counter() as work, Memory() as memory:
+            with Work() as work, Memory() as memory:
                 rollout.step("a")
-            costs.append((work.get_total_flops(), memory.peak))
+            costs.append((work.flop, memory.peak))
         else:
             rollout.step("a")
     assert costs[0] == costs[1]

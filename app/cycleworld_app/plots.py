@@ -70,7 +70,7 @@ def discrepancy_chart(
     return styled(
         traces,
         {"title": "seconds", "range": seconds and [0, seconds], "showgrid": False},
-        {"title": "cycle discrepancy D", "type": "log", "dtick": "D2" if traces[-2].y else 1, "exponentformat": "none"},
+        {"title": "cycle discrepancy D", "type": "log", "tickformat": ".2~g", "minorloglabels": "complete", "nticks": 6},
         yaxis2={"overlaying": "y", "range": [0, 1], "visible": False},
         annotations=labels,
         showlegend=True,

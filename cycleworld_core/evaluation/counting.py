@@ -10,7 +10,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import flop_registry
 from tqdm.auto import tqdm
 
 from cycleworld_core.cycle.guidance import Guidance
@@ -52,17 +52,20 @@ class Memory(TorchDispatchMode):
         self.now -= size
 
 
-def flop_counter() -> FlopCounterMode:
-    """PyTorch's counter does not know the CPU's attention. Its backward pass counts as 2.5 forward ones."""
+class Work(TorchDispatchMode):
+    """Floating-point operations, by PyTorch's formulas. It has none for the CPU's attention."""
 
-    def attention(q: torch.Size, k: torch.Size, *_: Any, **__: Any) -> int:
-        return 4 * q.numel() * k[-2]
+    flop = 0
 
-    known = {
-        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention,
-        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda _, *x, **__: 5 * attention(*x) // 2,
-    }
-    return FlopCounterMode(display=False, custom_mapping=known)
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, op = func(*args, **(kwargs or {})), func.overloadpacket
+        if op is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
+            self.flop += 4 * args[0].numel() * args[1].shape[-2]
+        elif op is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward:  # 2.5 forward passes
+            self.flop += 10 * args[1].numel() * args[2].shape[-2]
+        elif op in flop_registry:
+            self.flop += flop_registry[op](*args, **(kwargs or {}), out_val=result)
+        return result
 
 
 @contextmanager
@@ -90,17 +93,17 @@ def count_mode(mode: str, config: TransformerConfig = TransformerConfig()) -> di
             rollout.prepare(first)
             rollout.commit(replace(chunk, index=index))
         rollout.reverse(chunk.prompts)  # Text is read once per prompt, not per chunk.
-        with flop_counter() as work:
+        with Work() as work:
             chunk = rollout.denoise(first, guidance)
-        with flop_counter() as monitoring:
+        with Work() as monitoring:
             rollout.measure(chunk.prompts, "monitor")(chunk.latent)
-        with flop_counter() as decoding:
+        with Work() as decoding:
             world.codec.frames(chunk.latent, world.card.size, {})
         rollout.commit(replace(chunk, dropped=0))
         rollout.prepare(second)
     counters = {"tflop_per_chunk": work, "tflop_discrepancy": monitoring, "tflop_decoding": decoding}
     return {
-        **{name: round(c.get_total_flops() / 1e12, 3) for name, c in counters.items()},
+        **{name: round(c.flop / 1e12, 3) for name, c in counters.items()},
         "peak_gib": round(memory.peak / GIB, 2),
     }
 

@@ -10,7 +10,7 @@ class Slots:
         self,
         count: int,
         on_idle: Callable[[Hashable], None],
-        patience: float = 20.0,
+        patience: float,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """Whoever has not asked for `patience` seconds loses their slot or place, and `on_idle` is told."""

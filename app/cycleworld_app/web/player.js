@@ -81,8 +81,7 @@ function tick(now) {
     if (video.state === "done" && chunks.length >= video.made && head > pictures() - 0.02) playing = false;
     scrubber.max = Math.max(pictures(), video.pictures) - 1;
     scrubber.value = Math.floor(head);
-    const symbol = playing ? "❚❚" : "▶";
-    if ($(".toggle").textContent !== symbol) $(".toggle").textContent = symbol;
+    $(".toggle").classList.toggle("playing", playing);
     draw();
     ask();
   }

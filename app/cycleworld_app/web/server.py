@@ -24,9 +24,9 @@ TO_TOP = "() => window.scrollTo({top: 0, behavior: 'smooth'})"
 class Tabs:
     """The open tabs, by Gradio's session hash."""
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, patience: float) -> None:
         self.open: dict[str, Tab] = {}
-        self.slots = Slots(slots, self._rest)
+        self.slots = Slots(slots, self._rest, patience)
         self._lock = threading.Lock()
 
     def get(self, key: str) -> Tab:
@@ -55,7 +55,7 @@ class Tabs:
 
 
 def build(shelf: Shelf, guidance: Guidance | None) -> tuple[gr.Blocks, Tabs]:
-    tabs = Tabs(1 if shelf.first.card.needs_gpu else 4)
+    tabs = Tabs(1, patience=60) if shelf.first.card.needs_gpu else Tabs(4, patience=5)
     with gr.Blocks(title="Cycle-World", analytics_enabled=False, delete_cache=(600, FORGET_AFTER)) as page:
         ui = layout.Layout(shelf, guidance)
         _wire(ui, Actions(ui, shelf, tabs.slots, guidance.scale if guidance else None), tabs)
@@ -90,7 +90,8 @@ def _wire(ui: layout.Layout, actions: Actions, tabs: Tabs) -> None:
             "concurrency_limit": 1 if queue == "engine" else 4,
             "show_progress": "hidden",
         }
-        gr.on(triggers, handle, inputs or {ui.seed}, list(outputs), api_visibility="private", **{**settings, **options})
+        for trigger in triggers:
+            trigger(handle, inputs or {ui.seed}, list(outputs), api_visibility="private", **{**settings, **options})
 
     guidance = {ui.cgi, ui.eta, ui.k, ui.first, ui.last, ui.target}
     plan = {ui.prompts, ui.every, ui.seconds}
@@ -150,7 +151,7 @@ def serve(
             run_history=False,
             ssr_mode=False,
             max_file_size="4gb" if shelf.first.card.needs_gpu else "200mb",
-            theme=gr.themes.Default(primary_hue="indigo", **fonts),
+            theme=gr.themes.Default(primary_hue="indigo", **fonts).set(body_text_color_subdued="*neutral_500"),
             css=layout.resource("page.css"),
             footer_links=[],
             **options,

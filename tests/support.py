@@ -51,7 +51,9 @@ def reference_config(folder):
 
 def reference_network(folder, file="weights.safetensors"):
     m = reference_config(folder)["model"]
-    sizes = {key: m[key] for key in ("dim", "num_heads", "ffn_dim", "num_layers", "text_dim", "text_len", "freq_dim", "eps")}
+    sizes = {
+        key: m[key] for key in ("dim", "num_heads", "ffn_dim", "num_layers", "text_dim", "text_len", "freq_dim", "eps")
+    }
     config = TransformerConfig(**sizes, channels=m["in_dim"], patch=m["patch_size"][1])
     return wan_network(read_weights(folder / file), config, file)
 

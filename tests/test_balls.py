@@ -143,7 +143,9 @@ def test_the_shipped_codec_reaches_the_ceiling(balls):
 
 
 def test_the_shipped_world_meets_its_targets(balls):
-    scores = {k: t.estimate().value for k, t in run_trials(balls, Protocol(64), cw.default_guidance(balls)).scores().items()}
+    scores = {
+        k: t.estimate().value for k, t in run_trials(balls, Protocol(64), cw.default_guidance(balls)).scores().items()
+    }
     assert scores["intact"] >= 0.9 and 0.75 <= scores["motion"] <= 1.25 and scores["obedience"] >= 0.9, scores
 
 

@@ -17,7 +17,9 @@ def formula_weight(key, shape):
     for _ in range(2):
         z = ((z ^ (z >> 16)) * 73244475) % 2**32
     u = (z / 2**31 - 1).reshape(shape)
-    value = u * np.sqrt(3 / np.prod(shape[1:])) if key.endswith("weight") else 0.1 * u + 0.5 * (key == "decoder.22.bias")
+    value = (
+        u * np.sqrt(3 / np.prod(shape[1:])) if key.endswith("weight") else 0.1 * u + 0.5 * (key == "decoder.22.bias")
+    )
     return torch.tensor(value).float()
 
 
@@ -42,9 +44,15 @@ def test_taehv_matches_the_reference_as_a_stream_and_in_a_batch(taehv):
 def test_the_wan_vae_streams_what_diffusers_decodes_at_once():
     torch.manual_seed(0)
     codec, latents, state = WanVae(WanVaeConfig(TINY_VAE)), torch.randn(1, 6, 16, 2, 4), {}
-    mean, deviation = (torch.tensor(codec.vae.config[key]).view(1, -1, 1, 1, 1) for key in ("latents_mean", "latents_std"))
+    mean, deviation = (
+        torch.tensor(codec.vae.config[key]).view(1, -1, 1, 1, 1) for key in ("latents_mean", "latents_std")
+    )
     whole = codec.vae.decode(latents.transpose(1, 2) * deviation + mean).sample
-    close(torch.cat([codec.decode(chunk, (32, 16), state) for chunk in latents.split(3, 1)], 1), whole.transpose(1, 2) / 2 + 0.5, 1e-5)
+    close(
+        torch.cat([codec.decode(chunk, (32, 16), state) for chunk in latents.split(3, 1)], 1),
+        whole.transpose(1, 2) / 2 + 0.5,
+        1e-5,
+    )
     encoded = (codec.vae.encode(whole).latent_dist.mean - mean) / deviation
     close(codec.encode(whole.transpose(1, 2) / 2 + 0.5), encoded.transpose(1, 2), 1e-5)
 

@@ -15,7 +15,9 @@ SWINGS = pendulum.swings(3, 64, seed=0)
 
 
 def clip(path, pictures=64, size=(32, 16)):
-    write_video(path, [np.random.default_rng(0).integers(255, size=(pictures, *size[::-1], 3), dtype=np.uint8)], size, 16)
+    write_video(
+        path, [np.random.default_rng(0).integers(255, size=(pictures, *size[::-1], 3), dtype=np.uint8)], size, 16
+    )
 
 
 def test_a_world_of_videos_reads_its_captions(cli, tmp_path):
@@ -27,13 +29,18 @@ def test_a_world_of_videos_reads_its_captions(cli, tmp_path):
     cli("train", "custom", "--data", data, "--out", tmp_path / "fit", *QUICK)
     world = cw.load_world(tmp_path / "fit" / "world")
     assert world.text_encoder.read("a CALM blue sea", True).ignored == ("a", "blue")
-    assert list(cw.generate(world, cw.Timeline({0: "calm"}, 1.5), guidance=cw.Guidance()))[1].frames.shape == (12, 16, 32, 3)
+    assert list(cw.generate(world, cw.Timeline({0: "calm"}, 1.5), guidance=cw.Guidance()))[1].frames.shape == (
+        12,
+        16,
+        32,
+        3,
+    )
     clip(data / "c.mp4")
     cli("train", "custom", "--data", data, "--out", tmp_path / "fit", *QUICK, refused="data was")
 
 
 def test_a_world_of_arrays_gives_arrays_back(cli, tmp_path):
-    states = np.concatenate([SWINGS + [1e9, 0], np.full((3, 64, 1), 7)], -1)
+    states = np.concatenate([SWINGS + np.array([1e9, 0]), np.full((3, 64, 1), 7)], -1)
     np.save(tmp_path / "states.npy", states)
     np.save(tmp_path / "start.npy", states[0, :12])
     cli("train", "custom", "--data", tmp_path / "states.npy", "--out", tmp_path / "fit", *QUICK)
@@ -44,7 +51,9 @@ def test_a_world_of_arrays_gives_arrays_back(cli, tmp_path):
     np.testing.assert_allclose(made[:12], states[0, :12], rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("text", ["1.5,2\n-3,4e0\n", "\ufeffangle;rate\r\n1,5;2\r\n\r\n-3;4\r\n", 'x1\tx2\n"1.5"\t2\n-3\t4'])
+@pytest.mark.parametrize(
+    "text", ["1.5,2\n-3,4e0\n", "\ufeffangle;rate\r\n1,5;2\r\n\r\n-3;4\r\n", 'x1\tx2\n"1.5"\t2\n-3\t4']
+)
 def test_a_table_of_states_reads_the_same_however_it_was_saved(tmp_path, text):
     (tmp_path / "s.csv").write_bytes(text.encode())
     assert read_states(tmp_path / "s.csv")[0].tolist() == [[1.5, 2], [-3, 4]]

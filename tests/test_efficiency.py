@@ -73,7 +73,10 @@ def test_compiled_blocks_agree_and_are_not_compiled_again():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("dtype, compiled, tolerance", [(torch.float32, False, 1e-3), (torch.float32, True, 1e-3), (torch.bfloat16, False, 0.25)])
+@pytest.mark.parametrize(
+    "dtype, compiled, tolerance",
+    [(torch.float32, False, 1e-3), (torch.float32, True, 1e-3), (torch.bfloat16, False, 0.25)],
+)
 def test_the_gpu_agrees_with_the_cpu(dtype, compiled, tolerance):
     world = random_world(device="cuda")
     for network in networks(world):

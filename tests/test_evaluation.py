@@ -57,7 +57,10 @@ def test_the_discrepancy_ranks_misplaced_balls_above_chance(cli):
     assert rows["a ball off by a radius"]["area_under_ROC"]["value"] > 0.6
 
 
-@pytest.mark.parametrize("total, quality, semantic", [(84.26, 85.30, 80.09), (83.72, 85.42, 76.95), (84.36, 86.14, 77.25), (71.86, 77.20, 50.51)])
+@pytest.mark.parametrize(
+    "total, quality, semantic",
+    [(84.26, 85.30, 80.09), (83.72, 85.42, 76.95), (84.36, 86.14, 77.25), (71.86, 77.20, 50.51)],
+)
 def test_vbenchs_total_matches_the_papers_table_1(total, quality, semantic):
     scores = {}
     for group, level in ((vbench.QUALITY, quality), (vbench.SEMANTIC, semantic)):
@@ -69,7 +72,9 @@ def test_vbenchs_total_matches_the_papers_table_1(total, quality, semantic):
 
 def test_dynamic_degree_counts_half():
     scores = {name: Estimate(*[low] * 3, 1) for name, (low, _) in vbench.QUALITY.items()}
-    assert vbench.summarise(scores | {"dynamic_degree": Estimate(1, 1, 1, 1)})["Quality"].value == pytest.approx(100 / 13)
+    assert vbench.summarise(scores | {"dynamic_degree": Estimate(1, 1, 1, 1)})["Quality"].value == pytest.approx(
+        100 / 13
+    )
 
 
 @given(st.sets(st.text(min_size=1, max_size=400).filter(str.isprintable), min_size=2, max_size=4))
@@ -81,13 +86,16 @@ def test_any_prompts_give_safe_distinct_names(prompts):
 
 @pytest.fixture
 def suite(tmp_path):
-    (tmp_path / "prompts.txt").write_text("a red ball\nA red ball\na blue ball, up/down? up\n".replace("up/down? up", "up/up?"))
+    (tmp_path / "prompts.txt").write_text(
+        "a red ball\nA red ball\na blue ball, up/down? up\n".replace("up/down? up", "up/up?")
+    )
     return "--prompts", tmp_path / "prompts.txt", "--out", tmp_path / "out"
 
 
 def scorer(folder, script, body):
     (folder / script).parent.mkdir(parents=True, exist_ok=True)
-    prelude = "import csv, json, os, sys\nif '--help' in sys.argv: sys.exit()\na = dict(zip(sys.argv[1::2], sys.argv[2::2]))\n"
+    prelude = "import csv, json, os, sys\nif '--help' in sys.argv: sys.exit()\n"
+    prelude += "a = dict(zip(sys.argv[1::2], sys.argv[2::2]))\n"
     (folder / script).write_text(f"{prelude}print(sys.argv, file=open('calls', 'a'))\n{body}")
     return "--python", sys.executable, "--scorer", folder
 
@@ -102,7 +110,20 @@ json.dump({a['--dimension']: [0.65, each]}, open(a['--output_path'] + '/x_eval_r
 @pytest.mark.parametrize("seconds, script", [(1.5, "evaluate.py"), (7, "vbench2_beta_long/eval_long.py")])
 def test_vbench_names_resumes_and_gives_no_partial_total(cli, tmp_path, suite, seconds, script):
     (tmp_path / "long.txt").write_text("a red ball, up\na red ball, left\na blue ball\n")
-    options = (*suite, *SMALL, "--seconds", seconds, "--samples", 2, "--batch", 4, "--long-prompts", tmp_path / "long.txt", "--dimensions", "imaging_quality")
+    options = (
+        *suite,
+        *SMALL,
+        "--seconds",
+        seconds,
+        "--samples",
+        2,
+        "--batch",
+        4,
+        "--long-prompts",
+        tmp_path / "long.txt",
+        "--dimensions",
+        "imaging_quality",
+    )
     cli("eval", "vbench", *options, "--python", sys.executable, "--scorer", tmp_path, refused="has no")
     assert not (tmp_path / "out").exists()
     options += scorer(tmp_path / "vbench", script, VBENCH)
@@ -127,9 +148,16 @@ out.writerows([['', 'videopath', 'score']] + [[i, r['videopath'], RATINGS[i % 3]
 @pytest.mark.parametrize("ratings, share, unparsed", [([5.0, 3.0, 0.0], 50, 3), ([4.0] * 3, 100, 0)])
 def test_videophy_cuts_three_clips_and_counts_unparsed_replies_apart(cli, tmp_path, suite, ratings, share, unparsed):
     rater = scorer(tmp_path / "rater", "inference.py", RATER.replace("RATINGS", str(ratings)))
-    report = json.loads(cli("eval", "videophy", *suite, *SMALL, *rater, "--checkpoint", tmp_path, "--seconds", 20, "--batch", 3))
+    report = json.loads(
+        cli("eval", "videophy", *suite, *SMALL, *rater, "--checkpoint", tmp_path, "--seconds", 20, "--batch", 3)
+    )
     row = report["rows"]["all"]
-    assert (row["PC"]["value"], row["clips"], row["not_parsed"], bool(report["notes"])) == (share, 9, unparsed, not unparsed)
+    assert (row["PC"]["value"], row["clips"], row["not_parsed"], bool(report["notes"])) == (
+        share,
+        9,
+        unparsed,
+        not unparsed,
+    )
     assert {len(list(read_pictures(clip))) for clip in (tmp_path / "out" / "clips").iterdir()} == {80}
 
 
@@ -178,6 +206,8 @@ def test_pace_asks_first_retries_caches_and_never_scores_a_refusal(cli, tmp_path
         assert (row["PACE"]["value"], row["no_verdict"], len(requests)) == (80, 2, 5)
     assert requests[0]["contents"][0]["parts"][0]["videoMetadata"] == {"fps": 8}
     assert "responseJsonSchema" in requests[0]["generationConfig"]
-    assert KEY not in caplog.text and not any(KEY.encode() in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
+    assert KEY not in caplog.text and not any(
+        KEY.encode() in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file()
+    )
     monkeypatch.delenv("GEMINI_API_KEY")
     cli(*options, "--yes", refused="GEMINI_API_KEY")

@@ -80,9 +80,14 @@ def test_the_gradient_agrees_with_finite_differences():
     seen = []
 
     def probe(z, step):
-        moved = cw.Guidance(1, scale=100.0)(z, replace(step, denoise=lambda z: z, discrepancy=lambda z: step.discrepancy(step.denoise(z))))
+        moved = cw.Guidance(1, scale=100.0)(
+            z, replace(step, denoise=lambda z: z, discrepancy=lambda z: step.discrepancy(step.denoise(z)))
+        )
         gradient = (z - moved) / 100
-        for direction in (gradient / gradient.norm(), F.normalize(gradient + gradient.std() * torch.randn_like(z), dim=(1, 2, 3, 4))):
+        for direction in (
+            gradient / gradient.norm(),
+            F.normalize(gradient + gradient.std() * torch.randn_like(z), dim=(1, 2, 3, 4)),
+        ):
             ahead, behind = (step.discrepancy(step.denoise(z + h * direction)) for h in (0.1, -0.1))
             seen.append(((ahead - behind).item() / 0.2, (gradient * direction).sum().item()))
         return step.denoise(z)
@@ -93,7 +98,9 @@ def test_the_gradient_agrees_with_finite_differences():
         assert numeric == pytest.approx(analytic, rel=0.01)
 
 
-@pytest.mark.parametrize("off", [cw.Guidance(0), cw.Guidance(0, target="clean"), cw.Guidance(k=0), cw.Guidance(scale=0)])
+@pytest.mark.parametrize(
+    "off", [cw.Guidance(0), cw.Guidance(0, target="clean"), cw.Guidance(k=0), cw.Guidance(scale=0)]
+)
 def test_no_step_is_no_guidance_bit_for_bit(off):
     guided, plain = play(off, 6), play(None, 6)
     assert torch.equal(guided.latents, plain.latents)
@@ -163,7 +170,16 @@ def test_the_discrepancy_jumps_at_a_disturbance(balls):
 
 
 @pytest.mark.parametrize(
-    "bad", [{"eta": -1}, {"eta": float("nan")}, {"k": 1.5}, {"window": (3, 2)}, {"window": (0, 2)}, {"target": "x"}, {"scale": float("inf")}]
+    "bad",
+    [
+        {"eta": -1},
+        {"eta": float("nan")},
+        {"k": 1.5},
+        {"window": (3, 2)},
+        {"window": (0, 2)},
+        {"target": "x"},
+        {"scale": float("inf")},
+    ],
 )
 def test_bad_settings_are_refused(bad):
     with pytest.raises(cw.Refusal):

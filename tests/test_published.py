@@ -28,18 +28,24 @@ def files(tmp_path_factory):
     root, weights = tmp_path_factory.mktemp("published"), load_file(LONGLIVE / "weights.safetensors")
     torch.manual_seed(0)
     torch.save({"generator": weights}, root / "longlive_base.pt")
-    torch.save({"generator_lora": load_file(LONGLIVE / "lora.safetensors"), "critic_lora": {}, "step": 1}, root / "lora.pt")
+    torch.save(
+        {"generator_lora": load_file(LONGLIVE / "lora.safetensors"), "critic_lora": {}, "step": 1}, root / "lora.pt"
+    )
     wrapped = {key.replace("model.", "model._fsdp_wrapped_module.", 1): x for key, x in weights.items()}
     torch.save({"generator": {}, "generator_ema": wrapped}, root / "self_forcing_dmd.pt")
     torch.save({"generator": {key: x.bfloat16() for key, x in weights.items()}}, root / "model.pt")
     tiny = Taehv(TaehvConfig()).state_dict()
-    torch.save({**tiny, "decoder.7.conv.weight": tiny["decoder.7.conv.weight"].repeat(2, 1, 1, 1)}, root / "taew2_1.pth")
+    torch.save(
+        {**tiny, "decoder.7.conv.weight": tiny["decoder.7.conv.weight"].repeat(2, 1, 1, 1)}, root / "taew2_1.pth"
+    )
     pieces = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", "▁", *"abcdefghijklmnopqrstuvwxyz")]
     T5Tokenizer(vocab=pieces, extra_ids=0).save_pretrained(root / "wan" / "tokenizer")
     config = UMT5Config(vocab_size=len(pieces), d_model=32, d_kv=8, d_ff=32, num_layers=2, num_heads=2)
     UMT5EncoderModel(config).save_pretrained(root / "wan" / "text_encoder")
     AutoencoderKLWan(**TINY_VAE).save_pretrained(root / "wan" / "vae")
-    WanTransformer3DModel(num_attention_heads=2, attention_head_dim=32, text_dim=32, ffn_dim=96, num_layers=3).save_pretrained(root / "wan" / "transformer")
+    WanTransformer3DModel(
+        num_attention_heads=2, attention_head_dim=32, text_dim=32, ffn_dim=96, num_layers=3
+    ).save_pretrained(root / "wan" / "transformer")
     return root
 
 
@@ -47,32 +53,74 @@ def files(tmp_path_factory):
 def hub(files, monkeypatch):
     """Stands in for the downloads, and records them."""
     asked = []
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo, file: asked.append((repo, file)) or files / Path(file).name)
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda repo, file: asked.append((repo, file)) or files / Path(file).name
+    )
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda repo, **_: asked.append(repo) or files / "wan")
-    monkeypatch.setattr(torch.hub, "download_url_to_file", lambda url, target: shutil.copy(files / "taew2_1.pth", target))
+    monkeypatch.setattr(
+        torch.hub, "download_url_to_file", lambda url, target: shutil.copy(files / "taew2_1.pth", target)
+    )
     monkeypatch.setattr(published, "GB", dict.fromkeys(published.GB, 0.001))
     return asked
 
 
 def add(cli, files, name, generator, *options, **expectation):
-    return cli("worlds", "add", name, "--generator", generator, "--wan", files / "wan", "--taehv", files / "taew2_1.pth", *options, **expectation)
+    return cli(
+        "worlds",
+        "add",
+        name,
+        "--generator",
+        generator,
+        "--wan",
+        files / "wan",
+        "--taehv",
+        files / "taew2_1.pth",
+        *options,
+        **expectation,
+    )
 
 
 @pytest.mark.parametrize("name", list(catalogue.PUBLISHED))
 def test_each_published_world_downloads_once_and_rolls_past_its_window(cli, hub, tmp_path, name, caplog):
-    cli("generate", "--world", name, *SMALL, "--prompt", "a kite", "--prompt", "a gull", "--seconds", 7.5, "--out", tmp_path / "run")
+    cli(
+        "generate",
+        "--world",
+        name,
+        *SMALL,
+        "--prompt",
+        "a kite",
+        "--prompt",
+        "a gull",
+        "--seconds",
+        7.5,
+        "--out",
+        tmp_path / "run",
+    )
     assert catalogue.PUBLISHED[name].licence in caplog.text and len(hub) == 2 + (name == "longlive")
     run = cw.Run.load(tmp_path / "run")
     assert len(list(run.pictures())) == 4 * 30 - 3 and run.discrepancies == [None] * 10
     hub.clear()
-    cli("generate", "--world", name, *SMALL, "--prompt", "a kite", "--cgi", "--out", tmp_path / "other", refused="train corrector")
+    cli(
+        "generate",
+        "--world",
+        name,
+        *SMALL,
+        "--prompt",
+        "a kite",
+        "--cgi",
+        "--out",
+        tmp_path / "other",
+        refused="train corrector",
+    )
     assert not hub
 
 
 def test_longlive_is_the_base_with_its_lora_and_wans_own_text(hub, files):
     world, network = cw.load_world("longlive", device="cpu"), reference_network(LONGLIVE)
     merge_lora(network, read_lora(LONGLIVE / "lora.safetensors"))
-    torch.testing.assert_close(world.generator.state_dict(), {k: x.bfloat16().float() for k, x in network.state_dict().items()})
+    torch.testing.assert_close(
+        world.generator.state_dict(), {k: x.bfloat16().float() for k, x in network.state_dict().items()}
+    )
 
     encoder = UMT5EncoderModel.from_pretrained(files / "wan" / "text_encoder", dtype=torch.bfloat16)
     pipeline = WanPipeline(T5Tokenizer.from_pretrained(files / "wan" / "tokenizer"), encoder, None, None)
@@ -99,8 +147,35 @@ def test_a_corrector_plugs_into_another_generator_of_the_family(cli, hub, tmp_pa
     cli("worlds", "add", "self-forcing")
     card = catalogue.find("self-forcing") / "world.json"
     card.write_text(json.dumps({**json.loads(card.read_text()), "size": [32, 16]}))
-    cli("train", "corrector", "--world", "self-forcing", "--device", "cpu", "--videos", 2, "--steps", 2, "--out", tmp_path / "fit")
-    cli("generate", "--world", "causvid", *SMALL, "--corrector", tmp_path / "fit" / "corrector", "--cgi", "--prompt", "a", "--seconds", 2, "--out", tmp_path / "run")
+    cli(
+        "train",
+        "corrector",
+        "--world",
+        "self-forcing",
+        "--device",
+        "cpu",
+        "--videos",
+        2,
+        "--steps",
+        2,
+        "--out",
+        tmp_path / "fit",
+    )
+    cli(
+        "generate",
+        "--world",
+        "causvid",
+        *SMALL,
+        "--corrector",
+        tmp_path / "fit" / "corrector",
+        "--cgi",
+        "--prompt",
+        "a",
+        "--seconds",
+        2,
+        "--out",
+        tmp_path / "run",
+    )
     assert cw.Run.load(tmp_path / "run").discrepancies[1] > 0
 
 
@@ -109,8 +184,19 @@ def test_the_paper_recipe_runs_on_tiny_files(cli, hub, files, tmp_path):
     card = catalogue.find("longlive") / "world.json"
     card.write_text(json.dumps({**json.loads(card.read_text()), "size": [32, 16]}))
     (tmp_path / "prompts.txt").write_text("a kite\na gull\n")
-    options = "--window-chunks 2 --ode-pairs.pairs 1 --ode-pairs.solver-steps 2 --ode-reverse.steps 1 --dmd-reverse.steps 1 --ccl.steps 2 --ccl.lora-rank 2"
-    cli("train", "paper", "--device", "cpu", "--data", tmp_path / "prompts.txt", "--out", tmp_path / "fit", *options.split())
+    options = "--window-chunks 2 --ode-pairs.pairs 1 --ode-pairs.solver-steps 2 --ode-reverse.steps 1 "
+    options += "--dmd-reverse.steps 1 --ccl.steps 2 --ccl.lora-rank 2"
+    cli(
+        "train",
+        "paper",
+        "--device",
+        "cpu",
+        "--data",
+        tmp_path / "prompts.txt",
+        "--out",
+        tmp_path / "fit",
+        *options.split(),
+    )
     world = cw.load_world(tmp_path / "fit" / "world", device="cpu")
     assert (world.variant, world.card.licence) == ("ccl", catalogue.PUBLISHED["longlive"].licence)
     assert list(cw.generate(world, cw.Timeline({0: "a"}, 1.5), guidance=cw.default_guidance(world)))[1].guidance
@@ -136,8 +222,13 @@ def test_loras_in_other_layouts_merge_alike_and_a_misfit_changes_nothing(tmp_pat
         return network.state_dict()
 
     own = load_file(LONGLIVE / "lora.safetensors")
-    comfy = {k.replace("base_model.model", "diffusion_model").replace("lora_A", "lora_down").replace("lora_B", "lora_up"): x for k, x in own.items()}
-    halved = {k: 2 * x if "up" in k else x for k, x in comfy.items()} | {k.split(".lora")[0] + ".alpha": torch.tensor(2.0) for k in comfy}
+    comfy = {
+        k.replace("base_model.model", "diffusion_model").replace("lora_A", "lora_down").replace("lora_B", "lora_up"): x
+        for k, x in own.items()
+    }
+    halved = {k: 2 * x if "up" in k else x for k, x in comfy.items()} | {
+        k.split(".lora")[0] + ".alpha": torch.tensor(2.0) for k in comfy
+    }
     diffusers = {f"transformer.{key}": x for key, x in read_lora(LONGLIVE / "lora.safetensors").tensors.items()}
     for layout in (comfy, halved, diffusers):
         torch.testing.assert_close(merged(layout), merged(own))

@@ -39,7 +39,9 @@ def reference_world(folder, case, device="cpu"):
         context_timestep=s["context_timestep"],
     )
     world = replace(random_world(sampler), generator=network.to(device), corrector=None)
-    return replace(world, card=replace(world.card, size=(8 * config["latent"]["width"], 8 * config["latent"]["height"])))
+    return replace(
+        world, card=replace(world.card, size=(8 * config["latent"]["width"], 8 * config["latent"]["height"]))
+    )
 
 
 def run_case(world, folder, name, guidance=None):

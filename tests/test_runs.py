@@ -61,7 +61,9 @@ def test_other_weights_play_but_do_not_repeat(tmp_path, balls):
 def test_a_killed_run_plays_and_opens(tmp_path, how):
     command = [*COMMAND, "generate", "--prompt", RED, "--seconds", "3000", "--no-cgi", "--out", tmp_path]
     with subprocess.Popen(command, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True) as process:
-        wait_until(lambda: (tmp_path / "run.json").exists() and (tmp_path / "run.json").read_text().count('"index"') > 5)
+        wait_until(
+            lambda: (tmp_path / "run.json").exists() and (tmp_path / "run.json").read_text().count('"index"') > 5
+        )
         process.send_signal(getattr(signal, how))
         assert "Traceback" not in process.communicate()[1]
     run = cw.Run.load(tmp_path)
@@ -96,7 +98,13 @@ def test_a_folder_is_not_overwritten_unasked_and_other_files_stay(cli, tmp_path)
     cli("generate", "--prompt", "a cat surfing", "--out", tmp_path, "--overwrite", refused="knows none")
     assert (tmp_path / "video-1" / "video.mp4").exists()
     cli("generate", *SHORT, "--out", tmp_path, "--overwrite")
-    assert {p.name for p in tmp_path.iterdir()} == {"notes.txt", "s.txt", "run.json", "video.mp4", "latents.safetensors"}
+    assert {p.name for p in tmp_path.iterdir()} == {
+        "notes.txt",
+        "s.txt",
+        "run.json",
+        "video.mp4",
+        "latents.safetensors",
+    }
 
 
 def test_a_second_writer_is_kept_out(cli, tmp_path):
@@ -146,7 +154,17 @@ def test_a_video_continues_from_a_clip_or_a_picture(cli, tmp_path, balls):
     start = cw.read_start(balls, tmp_path / "clip.mp4")
     assert (start - made[1].latent).norm() < 0.2 * start.norm()
     Image.fromarray(made[0].frames[0]).save(tmp_path / "still.png")
-    cli("generate", "--prompt", "gravity pulls down", "--seconds", 3, "--start", tmp_path / "still.png", "--out", tmp_path / "run")
+    cli(
+        "generate",
+        "--prompt",
+        "gravity pulls down",
+        "--seconds",
+        3,
+        "--start",
+        tmp_path / "still.png",
+        "--out",
+        tmp_path / "run",
+    )
     assert [bool(c.prompts) for c in cw.Run.load(tmp_path / "run").chunks] == [False, True, True, True]
     last = list(read_pictures(tmp_path / "run" / "video.mp4"))[-1].astype(int)
     assert (last[..., 1] > 120).mean() > 0.02 > 10 * (last[..., 0] > 120).mean()
@@ -155,12 +173,18 @@ def test_a_video_continues_from_a_clip_or_a_picture(cli, tmp_path, balls):
 def test_the_other_commands_print_json(cli, tmp_path):
     (tmp_path / "s.csv").write_text("start,prompt\n0,a\n2,b")
     (video,) = json.loads(cli("script", tmp_path / "s.csv", "--json"))["videos"]
-    assert [(s["start"], s["prompts"]) for s in video["segments"]] == [(t, [{"text": x, "weight": 1}]) for t, x in ((0, "a"), (2, "b"))]
+    assert [(s["start"], s["prompts"]) for s in video["segments"]] == [
+        (t, [{"text": x, "weight": 1}]) for t, x in ((0, "a"), (2, "b"))
+    ]
     worlds = {world["name"]: world for world in json.loads(cli("worlds", "--json"))["worlds"]}
     assert worlds["balls"]["installed"] and "non-commercial" in worlds["longlive"]["licence"]
     rows = json.loads(cli("bench", "--chunks", 2, "--json"))["rows"]
-    assert rows["unguided"]["ms"] == pytest.approx(sum(rows[stage]["ms"] for stage in rows["unguided"]["counts"].split(" + ")))
-    scores = json.loads(cli("eval", "physics", "--seeds", 2, "--seconds", 3, "--json", "--out", tmp_path / "eval"))["rows"]
+    assert rows["unguided"]["ms"] == pytest.approx(
+        sum(rows[stage]["ms"] for stage in rows["unguided"]["counts"].split(" + "))
+    )
+    scores = json.loads(cli("eval", "physics", "--seeds", 2, "--seconds", 3, "--json", "--out", tmp_path / "eval"))[
+        "rows"
+    ]
     assert {"intact", "fault_rate", "physics_error", "motion", "obedience"} <= set(scores)
     assert {p.suffix for p in (tmp_path / "eval").iterdir()} == {".json", ".md", ".html"}
 

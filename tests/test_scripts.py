@@ -12,7 +12,11 @@ from cycleworld_core.io.notation import format_timeline, parse_timeline
 TABLE = 'start,prompt\n0,"a red ball, gravity pulls down"\n2.5,gravity pulls left\n'
 EXPECTED = cw.Timeline({0: "a red ball, gravity pulls down", 2.5: "gravity pulls left"})
 WORDS = st.text("ab ,;[]|é猫", min_size=1, max_size=8).map(lambda text: " ".join(f"x{text}y".split()))
-SEGMENTS = st.lists(st.tuples(st.dictionaries(WORDS, st.integers(1, 9), min_size=1, max_size=3), st.integers(1, 40), st.integers(0, 3)), min_size=1, max_size=5)
+SEGMENTS = st.lists(
+    st.tuples(st.dictionaries(WORDS, st.integers(1, 9), min_size=1, max_size=3), st.integers(1, 40), st.integers(0, 3)),
+    min_size=1,
+    max_size=5,
+)
 
 
 def read(tmp_path, name, text, encoding="utf-8", **options):

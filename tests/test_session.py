@@ -52,7 +52,11 @@ def test_controls_act_on_the_next_chunk_and_the_plan_resumes(world):
 def test_editing_the_plan_keeps_live_prompts_and_extends_the_video(world):
     session = steered(world)
     session.retime(cw.Timeline({0: RED, 4.5: "no gravity"}, 6))
-    assert [c.text for c in finish(session, ON).sides[0].history[5:]] == ["gravity pulls up", "no gravity", "no gravity"]
+    assert [c.text for c in finish(session, ON).sides[0].history[5:]] == [
+        "gravity pulls up",
+        "no gravity",
+        "no gravity",
+    ]
     assert session.timeline.at(2) == {"gravity pulls left": 1}
 
 
@@ -71,7 +75,9 @@ def test_each_side_of_a_comparison_is_the_video_that_it_would_be_alone(world, in
     session = Session.begin(world, PLAN, 5, rival=Rival(eta=eta))
     session.in_turn = in_turn
     mine, theirs = finish(session, ON).sides
-    assert torch.equal(mine.latents, latents(world, ON)) and torch.equal(theirs.latents, latents(world, cw.Guidance(eta)))
+    assert torch.equal(mine.latents, latents(world, ON)) and torch.equal(
+        theirs.latents, latents(world, cw.Guidance(eta))
+    )
     first, second = session.report()
     assert (first["side"], second["side"]) == ("CGI, η = 10", "CGI, η = 3" if eta else "CGI off")
     assert first["intact"] > 0.8 and first["physics_error"] != second["physics_error"]
@@ -105,7 +111,10 @@ def test_an_inspection_shows_what_the_chunk_was_measured_against(world):
     chunks = [rollout.step(RED, cw.Guidance(window=(3, 4), target="clean")) for _ in range(3)]
     before, seen = rollout.latents, cw.inspect_chunk(rollout, 2)
     assert np.array_equal(seen.previous, chunks[1].frames)
-    assert np.abs(seen.reconstruction.astype(int) - seen.previous).mean() < 0.5 * np.abs(chunks[2].frames.astype(int) - seen.previous).mean()
+    assert (
+        np.abs(seen.reconstruction.astype(int) - seen.previous).mean()
+        < 0.5 * np.abs(chunks[2].frames.astype(int) - seen.previous).mean()
+    )
     assert [after == plain for plain, after in seen.steps] == [True, True, False, False]
     close(rollout.latents, before, 0)
 

@@ -22,9 +22,32 @@ from cycleworld_core.training.self_forcing import SelfForcing, window_loss
 from cycleworld_core.training.streams import Streams
 from cycleworld_core.training.teacher import Faculty
 from cycleworld_core.worlds.parts import WEIGHTS
-from support import COMMAND, ENVIRONMENT, RED, REFERENCE, close, random_network, random_world, reference_config, reference_network, reference_tensors, wait_until
+from support import (
+    COMMAND,
+    ENVIRONMENT,
+    RED,
+    REFERENCE,
+    close,
+    random_network,
+    random_world,
+    reference_config,
+    reference_network,
+    reference_tensors,
+    wait_until,
+)
 
-STAGES = ("codec", "generator", "corrector", "teacher", "ode_forward", "ode_reverse", "dmd_forward", "dmd_reverse", "ccl", "baseline")
+STAGES = (
+    "codec",
+    "generator",
+    "corrector",
+    "teacher",
+    "ode_forward",
+    "ode_reverse",
+    "dmd_forward",
+    "dmd_reverse",
+    "ccl",
+    "baseline",
+)
 
 
 def results(folder):
@@ -38,7 +61,14 @@ def tiny(tmp_path_factory):
 
 def test_the_tiny_recipe_runs_every_stage_into_a_world(tiny):
     stages = results(tiny)
-    for a, b in [("generator", "teacher"), ("generator", "ode_forward"), ("ode_forward", "dmd_forward"), ("ode_reverse", "dmd_reverse"), ("dmd_forward", "baseline"), ("baseline", "ccl")]:
+    for a, b in [
+        ("generator", "teacher"),
+        ("generator", "ode_forward"),
+        ("ode_forward", "dmd_forward"),
+        ("ode_reverse", "dmd_reverse"),
+        ("dmd_forward", "baseline"),
+        ("baseline", "ccl"),
+    ]:
         assert any(not torch.equal(x, stages[b][key]) for key, x in stages[a].items()), (a, b)
     assert (tiny / "ccl" / "sample.mp4").exists() and any((tiny / "ccl").glob("events.*"))
     for variant in ("ccl", "baseline"):
@@ -82,10 +112,25 @@ def test_two_processes_agree_with_one(tmp_path):
     critics = ("dmd_forward", "dmd_reverse", "ccl")
     # Muon orthogonalises in bfloat16, which magnifies the last digit of a gradient.
     plain = [f"--{stage}.optimiser.no-muon" for stage in stages]
-    twice = [f"--{s}.optimiser.accumulate=2" for s in stages] + [f"--{s}.critic-optimiser.accumulate=2" for s in critics]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    twice = [f"--{s}.optimiser.accumulate=2" for s in stages] + [
+        f"--{s}.critic-optimiser.accumulate=2" for s in critics
+    ]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
     for command, name, options in ((launcher + COMMAND[1:], "two", plain), (COMMAND, "one", plain + twice)):
-        done = subprocess.run([*command, "train", "tiny", "--out", tmp_path / name, *options], env=ENVIRONMENT, capture_output=True, text=True, timeout=300)
+        done = subprocess.run(
+            [*command, "train", "tiny", "--out", tmp_path / name, *options],
+            env=ENVIRONMENT,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
         assert done.returncode == 0, done.stderr[-3000:]
     one, two = results(tmp_path / "one"), results(tmp_path / "two")
     torch.testing.assert_close(two, one, atol=3e-4, rtol=0)
@@ -137,7 +182,9 @@ def test_distribution_matching_matches_the_reference(case):
     text = pad_sequence([inputs["text.a"], inputs["text.b"]], batch_first=True)
     latents = inputs["latents"].requires_grad_()
     draws = config["cases"][case]
-    first, second = (dmd.Noising.of(torch.tensor(draws[f"{who}_draws"]), inputs[f"{who}_noise"]) for who in ("generator", "critic"))
+    first, second = (
+        dmd.Noising.of(torch.tensor(draws[f"{who}_draws"]), inputs[f"{who}_noise"]) for who in ("generator", "critic")
+    )
     loss = dmd.generator_loss(latents, teacher, critic, text, inputs["text.negative"].expand(2, -1, -1), 3, first)
     loss.backward()
     close(loss, expected[f"{case}.generator_loss"])
@@ -186,11 +233,17 @@ def test_ccl_leaves_r_alone_unless_asked_to_alternate(tiny, tmp_path):
     torch.testing.assert_close(shipped(tiny), {k: x.half() for k, x in results(tiny)["dmd_reverse"].items()})
     ccl = replace(TINY.ccl, alternate=True, anchor_weight=1.0, anchor=Denoising(0, batch=2))
     replace(TINY, ccl=ccl, compute=replace(TINY.compute, precision="bfloat16", recompute=True)).train(tmp_path)
-    assert not torch.equal(shipped(tmp_path)["proj_out.weight"], results(tmp_path)["dmd_reverse"]["proj_out.weight"].half())
+    assert not torch.equal(
+        shipped(tmp_path)["proj_out.weight"], results(tmp_path)["dmd_reverse"]["proj_out.weight"].half()
+    )
 
 
 def test_denoising_learns_and_a_mirrored_generator_is_a_corrector(tmp_path, balls):
-    job, clips, config = Job(tmp_path), BallClips(scenes=64, chunks=8), Denoising(60, batch=16, optimiser=Optimiser(lr=1e-2))
+    job, clips, config = (
+        Job(tmp_path),
+        BallClips(scenes=64, chunks=8),
+        Denoising(60, batch=16, optimiser=Optimiser(lr=1e-2)),
+    )
 
     def held_out(network, reverse=False):
         torch.manual_seed(1)
@@ -243,7 +296,22 @@ def test_causvids_data_is_read(tmp_path):
 
 @pytest.mark.parametrize("kind", ["light", "full"])
 def test_a_corrector_is_fitted_for_a_generator_and_refused_by_a_stranger(cli, tmp_path, tiny, kind, caplog):
-    said = cli("train", "corrector", "--world", "balls", "--kind", kind, "--videos", 20, "--steps", 3, "--batch", 4, "--out", tmp_path)
+    said = cli(
+        "train",
+        "corrector",
+        "--world",
+        "balls",
+        "--kind",
+        kind,
+        "--videos",
+        20,
+        "--steps",
+        3,
+        "--batch",
+        4,
+        "--out",
+        tmp_path,
+    )
     assert f"--corrector {tmp_path / 'corrector'}" in said
     assert "min to fit" in caplog.text and "repeating the nearest frame" in caplog.text
     (pairing,) = json.loads((tmp_path / "corrector" / "corrector.json").read_text())["pairings"].values()

@@ -90,7 +90,9 @@ def visit(browser, server):
 
 
 def test_a_newcomer_plays_steers_stops_and_downloads(visit, server):
-    assert server[0].local_url.startswith("http://127.0.0.1") and not server[0].share and not server[0].analytics_enabled
+    assert (
+        server[0].local_url.startswith("http://127.0.0.1") and not server[0].share and not server[0].analytics_enabled
+    )
     v = visit()
     v.click("Play the example")
     v.reach(1)
@@ -180,7 +182,9 @@ def test_compare_branch_inspect_and_disturb(visit):
     v.click("Branch")
     expect(v.page.locator("#player .caption")).to_have_text("no gravity")
     expect(v.page.locator("#chart .legend")).to_contain_text("before the branch")
-    assert [torch.equal(a.latent, b.latent) for a, b in zip(v.history[:4], parent, strict=False)] == [True] * 3 + [False]
+    assert [torch.equal(a.latent, b.latent) for a, b in zip(v.history[:4], parent, strict=False)] == [True] * 3 + [
+        False
+    ]
 
     v.open("Disturb")
     v.click("Disturb the next chunk")
@@ -189,7 +193,9 @@ def test_compare_branch_inspect_and_disturb(visit):
 
 
 def test_import_export_and_reopening(visit, tmp_path):
-    (tmp_path / "s.csv").write_text("\ufeffStart;Prompt;seed\r\n0;a green ball;1\r\n1,5;gravity pulls up;1\r\n25;no gravity;1", "utf-8")
+    (tmp_path / "s.csv").write_text(
+        "\ufeffStart;Prompt;seed\r\n0;a green ball;1\r\n1,5;gravity pulls up;1\r\n25;no gravity;1", "utf-8"
+    )
     v = visit()
     v.open("Files")
     v.page.locator("#script input[type=file]").set_input_files(tmp_path / "s.csv")

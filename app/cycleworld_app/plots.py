@@ -70,7 +70,13 @@ def discrepancy_chart(
     return styled(
         traces,
         {"title": "seconds", "range": seconds and [0, seconds], "showgrid": False},
-        {"title": "cycle discrepancy D", "type": "log", "tickformat": ".2~g", "minorloglabels": "complete", "nticks": 6},
+        {
+            "title": "cycle discrepancy D",
+            "type": "log",
+            "tickformat": ".2~g",
+            "minorloglabels": "complete",
+            "nticks": 6,
+        },
         yaxis2={"overlaying": "y", "range": [0, 1], "visible": False},
         annotations=labels,
         showlegend=True,

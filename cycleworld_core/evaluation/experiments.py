@@ -11,7 +11,7 @@ from scipy.stats import mannwhitneyu
 
 from cycleworld_core.cycle.guidance import Guidance, Guide
 from cycleworld_core.errors import require
-from cycleworld_core.evaluation.physics import faulty_chunks, intact_pictures, physics_error
+from cycleworld_core.evaluation.physics import by_chunk, faulty_chunks, intact_pictures, physics_error
 from cycleworld_core.evaluation.report import Cell, Report, world_settings
 from cycleworld_core.evaluation.statistics import Estimate, Tally
 from cycleworld_core.evaluation.trials import Protocol, codec_ceiling, run_trials, scored_world
@@ -21,7 +21,6 @@ from cycleworld_core.sampling.calibration import measure_scales
 from cycleworld_core.sampling.generation import generate
 from cycleworld_core.sampling.timeline import Timeline
 from cycleworld_core.simulators import pendulum
-from cycleworld_core.simulators.balls import CHUNK
 
 Arms = Mapping[str, tuple[World, Guide | None]]
 Loader = Callable[..., World]
@@ -107,7 +106,7 @@ def detection(world: World, protocol: Protocol) -> Report:
     """How well D ranks chunks that went wrong above the others, among those that follow an intact one."""
     trials = run_trials(world, protocol, monitor=True)
     tracks, expected = trials.tracks, trials.expected
-    eligible = intact_pictures(tracks, expected.present).reshape(len(expected.present), -1, CHUNK).all(2)[:, :-1]
+    eligible = by_chunk(intact_pictures(tracks, expected.present)).all(2)[:, :-1]
     present = expected.present[:, None, :, None]
     error = physics_error(np.where(present, tracks.position, np.nan), expected)
     worst = np.where(expected.present[:, None], error.mean(2), 0).max(-1)

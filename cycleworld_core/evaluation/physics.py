@@ -1,6 +1,7 @@
 """The five physics scores of `balls`, read from pictures. docs/evaluation.md defines them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -28,7 +29,7 @@ class Expected:
 def score(tracks: Tracks, expected: Expected) -> dict[str, Tally]:
     """Videos must have two chunks or more."""
     intact = intact_pictures(tracks, expected.present)
-    chunk_intact = _chunks(intact).all(2)
+    chunk_intact = by_chunk(intact).all(2)
     position = np.where(expected.present[:, None, :, None], tracks.position, np.nan)
     return {
         "intact": Tally.of(intact),
@@ -42,7 +43,7 @@ def score(tracks: Tracks, expected: Expected) -> dict[str, Tally]:
 
 
 def intact_pictures(tracks: Tracks, present: Mask) -> Mask:
-    return np.where(present[:, None], tracks.whole, ~tracks.seen).all(-1)
+    return np.all(np.where(present[:, None], tracks.whole, ~tracks.seen), axis=-1)
 
 
 def faulty_chunks(tracks: Tracks, present: Mask) -> Mask:
@@ -51,12 +52,12 @@ def faulty_chunks(tracks: Tracks, present: Mask) -> Mask:
     energy = np.pad(np.linalg.norm(step, axis=-1), ((0, 0), (3, 0)), constant_values=1)
     reach = sliding_window_view(energy[:, :-1], 3, 1).max(-1)
     jumped = np.pad(step.max(-1) > reach + RADIUS / 2, ((0, 0), (1, 0)))
-    return _chunks(jumped | ~intact_pictures(tracks, present)).any(2)
+    return by_chunk(jumped | ~intact_pictures(tracks, present)).any(2)
 
 
 def physics_error(position: Array, expected: Expected) -> Array:
     """In radii, for each ball in each picture of every chunk but the first: [videos, chunks − 1, CHUNK, colours]."""
-    chunks, gravity = _chunks(position), expected.gravity
+    chunks, gravity = by_chunk(position), expected.gravity
     before, actual = (x.reshape(-1, *x.shape[2:]) for x in (chunks[:, :-1], chunks[:, 1:]))
     pulls = np.stack([gravity[:, :-1], gravity[:, 1:]], 2).reshape(-1, 2, 2).repeat(CHUNK, 1)
     simulated = _continue(before, pulls)[:, CHUNK:]
@@ -124,5 +125,5 @@ def _steps(position: Array) -> Array:
     return np.linalg.norm(np.diff(position, axis=1), axis=-1)
 
 
-def _chunks(x: NDArray) -> NDArray:
+def by_chunk(x: NDArray[Any]) -> Any:
     return x.reshape(len(x), -1, CHUNK, *x.shape[2:])

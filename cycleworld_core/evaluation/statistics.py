@@ -1,6 +1,7 @@
 """Scores with 95% intervals, from resampling whole videos."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -32,8 +33,8 @@ class Estimate:
 class Tally:
     """A score as a sum over a count, with one entry per video."""
 
-    total: NDArray[np.float64]
-    count: NDArray[np.float64]
+    total: NDArray[Any]
+    count: NDArray[Any]
 
     @classmethod
     def of(cls, values: ArrayLike, counted: ArrayLike = True) -> "Tally":

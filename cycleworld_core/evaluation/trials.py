@@ -140,7 +140,7 @@ def video_trial(chunks: Sequence[Chunk], tracks: Sequence[Tracks]) -> Trials:
     expected, joined = (
         expectation([[(chunk.prompts or first.prompts)[0] for chunk in chunks]]),
         Tracks.join(list(tracks)),
-    )  # type: ignore[misc]
+    )
     if first.index or not expected.present.any():
         expected = replace(expected, present=joined.seen[:, 0])
     return Trials(joined, expected)

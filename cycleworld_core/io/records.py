@@ -31,7 +31,7 @@ def to_record(chunk: Chunk) -> dict[str, Any]:
     return {
         "index": chunk.index,
         "start_seconds": chunk.start_seconds,
-        "prompts": blend_to_json(prompt),  # type: ignore[arg-type]
+        "prompts": blend_to_json(prompt),
         "guidance": guidance and asdict(guidance),  # type: ignore[call-overload]
         "disturbance": chunk.disturbance and asdict(chunk.disturbance),
         "discrepancy": measured[0] if isinstance(measured, list) else measured,

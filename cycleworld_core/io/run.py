@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -90,11 +91,12 @@ class Run:
             fields = {"format": FORMAT, **asdict(Origin.of(world, seed)), "timeline": timeline and timeline.to_json()}
             latents = GrowingTensor(folder / LATENTS, "latents", world.chunk_shape[1:])
             record = GrowingJson(folder / RECORD, fields, "chunks")
+            show: Callable[[Any], None]
             if world.has_pictures:
                 show = stack.enter_context(closing(VideoWriter(folder / VIDEO, world.card.size, world.card.fps))).write
             else:
                 table = stack.enter_context((folder / STATES).open("w", buffering=1))
-                show = lambda states: np.savetxt(table, states, "%.17g", ",")  # noqa: E731
+                show = partial(np.savetxt, table, fmt="%.17g", delimiter=",")
 
             def add(chunk: Chunk) -> None:
                 entry = to_record(chunk)
@@ -208,7 +210,7 @@ def _timeline_of(chunks: Sequence[Chunk], chunk_seconds: float) -> Timeline:
     made = [chunk for chunk in chunks if chunk.prompts]
     require(made, "This run holds only its start, and no generated chunk.")
     switches = {b.start_seconds: b.prompts[0] for a, b in pairwise(made) if a.prompts != b.prompts}
-    return Timeline({0: made[0].prompts[0], **switches}, len(chunks) * chunk_seconds)  # type: ignore[dict-item]
+    return Timeline({0: made[0].prompts[0], **switches}, len(chunks) * chunk_seconds)
 
 
 def check_output(folder: Path, overwrite: bool) -> None:

@@ -114,7 +114,7 @@ def _table(path: Path, script: Script) -> None:
     """Columns `start` and `prompt`. With a `weight` column, rows that start together are a blend."""
     rows = read_rows(path)
     require(len(rows) > 1, f"{path} needs the header `start,prompt` and a row for each prompt.")
-    (line, header), blends, transitions = rows[0], dict[float, dict[str, float]](), {}
+    (line, header), blends, transitions = rows[0], dict[float, dict[str, float]](), dict[float, float]()
     names = [name.casefold() for name in header]
     with located(path, line):
         for name in ("start", "prompt"):

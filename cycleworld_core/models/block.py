@@ -26,7 +26,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tenso
 class CausalBlock(WanTransformerBlock):
     """`project` and `finish` never see the cache, so once compiled they stay valid as it fills and rolls."""
 
-    def forward(  # type: ignore[override]
+    def forward(
         self, h: Tensor, time: Tensor, rotation: Rotation, text: KV, text_bias: Tensor | None, join: Join
     ) -> tuple[Tensor, KV]:
         """The next h [batch, tokens, dim], and all the keys and values that it saw. time: [batch, 6, dim]."""

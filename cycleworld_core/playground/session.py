@@ -184,7 +184,7 @@ class Session:
         return rows
 
     def export(self, path: Path) -> Path:
-        """By the ending: .mp4 or .gif (sides next to each other), .csv (discrepancies), .json (timeline), .zip (run)."""
+        """By the ending: .mp4 or .gif (all sides), .csv (discrepancies), .json (timeline) or .zip (the run)."""
         require(self.made, "There is nothing to save yet. Play a video first.")
         card = self.world.card
         chunks = (np.concatenate(self.frames(i)[::-1], 2) for i in range(self.made))

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from cycleworld_core.cycle.guidance import Guide
 from cycleworld_core.sampling.disturbance import Disturbance
-from cycleworld_core.sampling.prompts import Blend
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,8 +22,8 @@ class Chunk:
     start_seconds: float
     latent: Tensor = field(repr=False)
     """[batch, frames, channels, height, width], on the CPU."""
-    prompts: tuple[Blend | Tensor, ...] = ()
-    """One per batch row. Empty if the chunk was given rather than generated."""
+    prompts: tuple[Any, ...] = ()
+    """One per batch row, as {text: weight} or an embedding. Empty if the chunk was given rather than generated."""
     guidance: Guide | None = None
     disturbance: Disturbance | None = None
     discrepancy: Any = None

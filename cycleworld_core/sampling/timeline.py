@@ -40,7 +40,7 @@ class Timeline:
     segments: tuple[Segment, ...]
     seconds: float
 
-    def __init__(self, prompts: Mapping[float, Words] | Iterable[Segment], seconds: float | None = None) -> None:
+    def __init__(self, prompts: Mapping[Any, Words] | Iterable[Segment], seconds: float | None = None) -> None:
         given = (Segment(*item) for item in prompts.items()) if isinstance(prompts, Mapping) else prompts
         segments = tuple(given)
         require(

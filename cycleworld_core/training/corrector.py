@@ -80,7 +80,7 @@ class CorrectorRecipe:
         prompts = [story[0] for story in read_stories(world, self.data)]
         together = 1 if large else min(64, math.ceil((self.videos or 640) / 10))
         shards = max(2, math.ceil((self.videos or (384 if large else 4096)) / together))
-        config = self._denoising(large)
+        config = self.denoising(large)
 
         def make(number: int) -> Shard:
             texts = [prompts[i] for i in torch.randint(len(prompts), (together,))]
@@ -121,7 +121,7 @@ class CorrectorRecipe:
                     save_corrector(corrector, world.card, {generator_id(world): pairing}, folder)
         return out / "corrector"
 
-    def _denoising(self, large: bool) -> Denoising:
+    def denoising(self, large: bool) -> Denoising:
         light = self.kind == "light"
         steps, batch = ((8000, 4) if light else (2000, 1)) if large else (3000, 64)
         return Denoising(

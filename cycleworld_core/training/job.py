@@ -54,7 +54,14 @@ class Job:
 
     def trainee(self, start: CausalWan, lora_rank: int = 0) -> CausalWan:
         """A copy to train: all of its weights in float32, or only an adapter."""
-        network = copy.deepcopy(start).train().requires_grad_(True)
+        network = self.prepare(copy.deepcopy(start), lora_rank)
+        if processes() > 1:
+            shard(network, torch.device(self.device))
+            return network
+        return network.to(self.device)
+
+    def prepare(self, network: CausalWan, lora_rank: int) -> CausalWan:
+        network.train().requires_grad_(True)
         network.recompute = self.recompute
         if lora_rank:
             from peft import LoraConfig, inject_adapter_in_model
@@ -63,10 +70,7 @@ class Job:
             inject_adapter_in_model(LoraConfig(r=lora_rank, lora_alpha=lora_rank, target_modules=ADAPTED), network)
         for p in network.parameters():
             p.data = p.data.float() if p.requires_grad or self.precision == "float32" else p.data
-        if processes() > 1:
-            shard(network, torch.device(self.device))
-            return network
-        return network.to(self.device)
+        return network
 
     def result(self, trainee: CausalWan, start: CausalWan) -> CausalWan:
         """The trained network, whole and frozen on the CPU. An adapter is saved in peft's format, and merged."""

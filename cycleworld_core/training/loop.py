@@ -97,7 +97,8 @@ def _curves(folder: Path, start: int) -> Iterator[Callable[[Mapping[str, float],
     with SummaryWriter(str(folder), purge_step=start, flush_secs=20) if rank() == 0 else nullcontext() as writer:
 
         def record(figures: Mapping[str, float], step: int) -> None:
-            for key, value in figures.items() if writer else ():
-                writer.add_scalar(key, value, step)
+            if writer:
+                for key, value in figures.items():
+                    writer.add_scalar(key, value, step)
 
         yield record

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -99,7 +100,7 @@ def read_causvid(folder: Path, world: World) -> Trajectories:
     except ImportError as error:
         raise Refusal("Reading CausVid's data needs lmdb: pip install 'cycleworld[train]'") from error
     require((folder / "data.mdb").is_file(), f"{folder} is not CausVid's ODE data: it has no data.mdb.")
-    store = lmdb.open(str(folder), readonly=True, lock=False, readahead=False).begin()
+    store: Any = lmdb.open(str(folder), readonly=True, lock=False, readahead=False).begin()
     count, *shape = map(int, store.get(b"latents_shape", b"0").split())
     require(
         shape[:1] == [len(CAUSVID_SIGMAS) + 1] and tuple(shape[2:]) == world.chunk_shape[1:],

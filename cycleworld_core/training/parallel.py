@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -16,7 +16,10 @@ from cycleworld_core.processes import processes
 def shard(network: CausalWan, device: torch.device, regather: bool = False) -> None:
     """Weights stay gathered through the many passes of a rollout, unless `regather` asks to save that memory."""
     mesh = init_device_mesh(device.type, (processes(),))
-    modules = [*((block, ("keys", "text_keys")) for block in network.blocks), (network, ("remember", "read"))]
+    modules: list[tuple[nn.Module, tuple[str, ...]]] = [
+        *((block, ("keys", "text_keys")) for block in network.blocks),
+        (network, ("remember", "read")),
+    ]
     for module, methods in modules:
         fully_shard(module, mesh=mesh, reshard_after_forward=regather)
         for method in methods:

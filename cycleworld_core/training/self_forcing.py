@@ -104,7 +104,7 @@ def train_self_forcing(
         return window, embed(world, window.prompts), dmd.Noising.random(window.latents)
 
     def update(step: int, progress: float) -> dict[str, Tensor]:
-        figures = {}
+        figures: dict[str, Tensor] = {}
         first, second = (1 + torch.randint(len(world.card.sampler.timesteps), (2,))).tolist()
 
         def generator_loss(slot: int) -> Tensor:

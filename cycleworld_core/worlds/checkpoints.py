@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
@@ -17,7 +18,7 @@ def read_weights(path: Path, entries: Sequence[str] = ()) -> dict[str, Tensor]:
     require(path.is_file(), f"There is no file {path}.")
     try:
         safe = path.suffix == ".safetensors"
-        state = read_tensors(path) if safe else torch.load(path, weights_only=True, mmap=True, map_location="cpu")
+        state: Any = read_tensors(path) if safe else torch.load(path, weights_only=True, mmap=True, map_location="cpu")
     except Refusal:
         raise
     except Exception as error:  # A damaged pickle can raise anything.

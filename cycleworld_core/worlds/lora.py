@@ -57,11 +57,12 @@ def merge_lora(network: nn.Module, lora: Lora) -> None:
     left, updates = dict(lora.tensors), []
     for name, layer in network.named_modules():
         a, b = left.get(f"{name}.lora_A.weight"), left.get(f"{name}.lora_B.weight")
-        if isinstance(layer, nn.Linear) and a is not None and b is not None:
-            if (*b.shape, *a.shape) == (layer.out_features, len(a), len(a), layer.in_features):
-                del left[f"{name}.lora_A.weight"], left[f"{name}.lora_B.weight"]
-                scale = float(left.pop(f"{name}.alpha", lora.scale * len(a))) / len(a)
-                updates.append((layer, a, b, left.pop(f"{name}.lora_B.bias", None), scale))
+        if not isinstance(layer, nn.Linear) or a is None or b is None:
+            continue
+        if (*b.shape, *a.shape) == (layer.out_features, len(a), len(a), layer.in_features):
+            del left[f"{name}.lora_A.weight"], left[f"{name}.lora_B.weight"]
+            scale = float(left.pop(f"{name}.alpha", lora.scale * len(a))) / len(a)
+            updates.append((layer, a, b, left.pop(f"{name}.lora_B.bias", None), scale))
     require(
         updates and not left,
         f"The LoRA {lora.file} does not fit this generator: {len(left)} of its {len(lora.tensors)} tensors "
@@ -71,4 +72,4 @@ def merge_lora(network: nn.Module, lora: Lora) -> None:
         weight = layer.weight.float()
         layer.weight.copy_(weight.addmm(b.to(weight), a.to(weight), alpha=scale))
         if bias is not None:
-            layer.bias += scale * bias.to(layer.bias)
+            layer.bias.add_(bias.to(layer.bias), alpha=scale)

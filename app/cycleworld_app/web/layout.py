@@ -48,7 +48,8 @@ class Layout:
     def __init__(self, shelf: Shelf, guidance: Guidance | None) -> None:
         world = shelf.first
         gr.HTML(
-            "<h1>Cycle-World</h1><span>A video model that checks each new chunk by predicting the last one backwards.</span>",
+            "<h1>Cycle-World</h1>"
+            "<span>A video model that checks each new chunk by predicting the last one backwards.</span>",
             elem_id="title",
         )
         with gr.Row():
@@ -154,9 +155,7 @@ class Layout:
         with gr.Row(equal_height=True):
             self.inspect_at = gr.Number(1, label="Chunk to inspect", info="The player shows each chunk's number.")
             self.inspect = gr.Button("Show its cycle", variant="primary")
-        gr.Markdown(
-            "Top: the chunk before it. Middle: the same moments, predicted backwards from it. Bottom: where they differ."
-        )
+        gr.Markdown("Top: the chunk before it. Middle: that chunk, predicted backwards. Bottom: where they differ.")
         self.sheet = gr.Image(show_label=False, interactive=False, format="png", elem_id="sheet")
         self.steps = gr.Plot(show_label=False, elem_id="steps")
 

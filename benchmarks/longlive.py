@@ -27,6 +27,7 @@ from torch import Tensor
 
 import cycleworld_core as cw
 from cycleworld_core.models.transformer import TransformerConfig
+from cycleworld_core.worlds.acceleration import accelerate
 from cycleworld_core.worlds.blank import blank_world
 from cycleworld_core.worlds.checkpoints import wan_network
 
@@ -152,6 +153,7 @@ def main() -> None:
         weights = {key: x.clone() for key, x in pipeline.generator.model.state_dict().items()}
         world = blank_world("longlive", torch.device("meta"), dtype).resized((8 * args.latent[1], 8 * args.latent[0]))
         world = replace(world, generator=wan_network(weights, config, "LongLive"), corrector=None)
+        accelerate(world)
         if args.lora:  # as published: not merged. A new adapter adds zero, so the weights stay the same.
             adapter = LoraConfig(r=args.lora, target_modules=r"blocks\.\d+\.(\w+_attn\.[qkvo]|ffn\.[02])")
             pipeline.generator.model = get_peft_model(pipeline.generator.model, adapter).to(dtype)

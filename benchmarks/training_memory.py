@@ -7,6 +7,7 @@ corrector, in one process. The figures count live tensors, without the allocator
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -30,7 +31,8 @@ WAN_14B = TransformerConfig(5120, 40, 13824, 40)
 
 def trainee(network: CausalWan, rank: int) -> tuple[CausalWan, list[Tensor]]:
     """The network as the stage prepares it, and room for two moments of the optimiser."""
-    network = JOB.prepare(network, rank)
+    with patch.object(torch.nn.Module, "_apply", lambda module, *_: module):  # Fake weights cannot be moved.
+        network = JOB.prepare(network, rank)
     return network, [torch.zeros_like(p) for p in network.parameters() if p.requires_grad for _ in range(2)]
 
 

@@ -56,7 +56,14 @@ def test_the_wheel_generates_and_serves_offline(tmp_path):
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 def test_a_space_gets_only_the_projects_files_and_starts(tmp_path):
     runpy.run_path(str(ROOT / "tools" / "publish_space.py"))["stage"](tmp_path)
-    assert {p.name for p in tmp_path.iterdir()} == {"app", "cycleworld_core", "assets", "requirements.txt", "LICENSE", "README.md"}
+    assert {p.name for p in tmp_path.iterdir()} == {
+        "app",
+        "cycleworld_core",
+        "assets",
+        "requirements.txt",
+        "LICENSE",
+        "README.md",
+    }
     assert "app_file: app/launch.py" in (tmp_path / "README.md").read_text() and not any(tmp_path.rglob("*.pyc"))
     start = "sys.path.insert(0, 'app'); import runpy; runpy.run_path('app/launch.py', run_name='__main__')"
     assert serves_the_page([sys.executable, "-c", ALONE + start], tmp_path, OFFLINE)

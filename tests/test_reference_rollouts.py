@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import cycleworld_core as cw
 from cycleworld_core.models.schedule import Sampler
+from cycleworld_core.worlds.acceleration import accelerate
 from cycleworld_core.worlds.lora import merge_lora, read_lora
 from support import REFERENCE, close, random_world, reference_config, reference_network, reference_tensors
 
@@ -39,6 +40,7 @@ def reference_world(folder, case, device="cpu"):
         context_timestep=s["context_timestep"],
     )
     world = replace(random_world(sampler), generator=network.to(device), corrector=None)
+    accelerate(world)
     return replace(
         world, card=replace(world.card, size=(8 * config["latent"]["width"], 8 * config["latent"]["height"]))
     )

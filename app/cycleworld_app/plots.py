@@ -11,6 +11,7 @@ import plotly.graph_objects as go
 from numpy.typing import NDArray
 from PIL import Image
 from plotly.subplots import make_subplots
+from torch import Tensor
 
 from cycleworld_core.evaluation.report import Report
 from cycleworld_core.evaluation.statistics import Estimate
@@ -154,6 +155,13 @@ def contact_sheet(rows: Sequence[NDArray[np.uint8]], columns: int = 6) -> Image.
     picks = [clip[np.linspace(0, len(clip) - 1, columns).round().astype(int)] for clip in rows]
     framed = np.pad(np.stack(picks), ((0, 0), (0, 0), (2, 2), (2, 2), (0, 0)), constant_values=110)
     return Image.fromarray(np.concatenate(np.concatenate(framed, 1), 1))
+
+
+def latent_sheet(latents: Sequence[Tensor], zoom: int = 6) -> Image.Image:
+    """A row per chunk and a tile per frame and channel, each row on its own scale: orange above 0, blue below."""
+    rows = [(x[0] / x.abs().max()).flatten(0, 1)[..., None].cpu().numpy() for x in latents]
+    tiles = [np.abs(x) * np.where(x > 0, (255, 160, 20), (70, 140, 255)) for x in rows]
+    return contact_sheet([x.astype(np.uint8).repeat(zoom, 1).repeat(zoom, 2) for x in tiles], len(rows[0]))
 
 
 def jpeg(picture: NDArray[np.uint8]) -> bytes:

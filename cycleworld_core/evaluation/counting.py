@@ -14,7 +14,7 @@ from torch.utils.flop_counter import flop_registry
 from tqdm.auto import tqdm
 
 from cycleworld_core.cycle.guidance import Guidance
-from cycleworld_core.models.rotary import rotation
+from cycleworld_core.models.rotary import cached_rotation
 from cycleworld_core.models.transformer import TransformerConfig
 from cycleworld_core.sampling.rollout import Rollout
 from cycleworld_core.worlds.acceleration import GIB, networks
@@ -72,12 +72,12 @@ class Work(TorchDispatchMode):
 def faked() -> Iterator[Memory]:
     for sampler in SAMPLERS.values():
         sampler.steps()  # needs real numbers, and remembers them
-    rotation.cache_clear()
+    cached_rotation.cache_clear()
     try:
         with FakeTensorMode(allow_non_fake_inputs=True), Memory() as memory:
             yield memory
     finally:
-        rotation.cache_clear()
+        cached_rotation.cache_clear()
 
 
 def count_mode(mode: str, config: TransformerConfig = TransformerConfig()) -> dict[str, float]:

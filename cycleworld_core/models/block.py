@@ -1,11 +1,12 @@
 """One Wan block whose self-attention reads a cache and whose text keys are computed once per prompt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock
-from torch import Tensor, nn
+from torch import Tensor
 
 from cycleworld_core.models.cache import KV
 from cycleworld_core.models.rotary import Rotation, rotate
@@ -13,8 +14,8 @@ from cycleworld_core.models.rotary import Rotation, rotate
 Join = Callable[[Tensor, Tensor], KV]
 
 
-def modulate(h: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
-    return torch.addcmul(shift, F.layer_norm(h, h.shape[-1:], eps=eps), 1 + scale)
+def modulate(h: Tensor, shift: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return torch.addcmul(shift, F.layer_norm(h, h.shape[-1:], eps=eps), gain)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -26,39 +27,73 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tenso
 class CausalBlock(WanTransformerBlock):
     """`project` and `finish` never see the cache, so once compiled they stay valid as it fills and rolls."""
 
+    def __init__(self, dim: int, ffn_dim: int, heads: int, eps: float) -> None:
+        super().__init__(dim, ffn_dim, heads, cross_attn_norm=True, eps=eps)
+        self.eps, self.heads = eps, (heads, dim // heads)
+        self.fused: tuple[Tensor, Tensor, Tensor] | None = None
+
     def forward(
         self, h: Tensor, time: Tensor, rotation: Rotation, text: KV, text_bias: Tensor | None, join: Join
     ) -> tuple[Tensor, KV]:
         """The next h [batch, tokens, dim], and all the keys and values that it saw. time: [batch, 6, dim]."""
-        q, k, v = self.project(h, time, rotation)
+        modulation = (self.scale_shift_table + time).chunk(6, 1)
+        q, k, v = self.project(h, modulation[:2], rotation)
         k, v = join(k, v)
-        return self.finish(h, attend(q, k, v), time, text, text_bias), (k, v)
+        return self.finish(h, attend(q, k, v), modulation[2:], text, text_bias), (k, v)
 
     def keys(self, h: Tensor, time: Tensor, rotation: Rotation) -> KV:
-        return self.project(h, time, rotation)[1:]
-
-    def project(self, h: Tensor, time: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
-        """Self-attention's queries, keys and values."""
-        own = self.attn1
-        shift, scale = (self.scale_shift_table + time)[:, :2].chunk(2, 1)
-        x = modulate(h, shift, scale, self.norm1.eps)
-        q, k = self._heads(own.to_q(x), own.norm_q), self._heads(own.to_k(x), own.norm_k)
-        return rotate(q, rotation), rotate(k, rotation), self._heads(own.to_v(x))
-
-    def finish(self, h: Tensor, attended: Tensor, time: Tensor, text: KV, text_bias: Tensor | None) -> Tensor:
-        """All that follows self-attention."""
-        own, cross = self.attn1, self.attn2
-        _, _, gate1, shift, scale, gate2 = (self.scale_shift_table + time).chunk(6, 1)
-        h = torch.addcmul(h, gate1, own.to_out[0](attended))
-        q = self._heads(cross.to_q(self.norm2(h)), cross.norm_q)
-        h = h + cross.to_out[0](attend(q, *text, text_bias))
-        return torch.addcmul(h, gate2, self.ffn(modulate(h, shift, scale, self.norm3.eps)))
+        return self.project(h, (self.scale_shift_table + time).chunk(6, 1)[:2], rotation)[1:]
 
     def text_keys(self, text: Tensor) -> KV:
         cross = self.attn2
-        return self._heads(cross.to_k(text), cross.norm_k), self._heads(cross.to_v(text))
+        return self._normed(cross.to_k(text), cross.norm_k.weight), cross.to_v(text).unflatten(-1, self.heads)
 
-    def _heads(self, x: Tensor, norm: nn.RMSNorm | None = None) -> Tensor:
-        if norm is not None:
-            x = F.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.eps)
-        return x.unflatten(-1, (self.attn1.heads, -1))
+    def project(self, h: Tensor, modulation: Sequence[Tensor], rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        """Self-attention's queries, keys and values."""
+        x, own = modulate(h, *modulation, eps=self.eps), self.attn1
+        if self.fused and not self.training:
+            weight, bias, norms = self.fused
+            qkv = F.linear(x, weight, bias).unflatten(-1, (3, -1))
+        else:
+            qkv = torch.stack([own.to_q(x), own.to_k(x), own.to_v(x)], 2)
+            norms = torch.stack([own.norm_q.weight, own.norm_k.weight])
+        q, k = rotate(self._normed(qkv[:, :, :2], norms), rotation).unbind(2)
+        return q, k, qkv[:, :, 2].unflatten(-1, self.heads)
+
+    def finish(
+        self, h: Tensor, attended: Tensor, modulation: Sequence[Tensor], text: KV, text_bias: Tensor | None
+    ) -> Tensor:
+        """All that follows self-attention."""
+        (gate1, shift, gain, gate2), cross, norm = modulation, self.attn2, self.norm2
+        h = torch.addcmul(h, gate1, self.attn1.to_out[0](attended))
+        x = F.layer_norm(h, h.shape[-1:], norm.weight.to(h.dtype), norm.bias.to(h.dtype), self.eps)
+        h = h + cross.to_out[0](attend(self._normed(cross.to_q(x), cross.norm_q.weight), *text, text_bias))
+        up, _, down = self.ffn.net
+        return torch.addcmul(h, gate2, down(up(modulate(h, shift, gain, self.eps))))
+
+    @torch.no_grad()
+    def fuse(self) -> None:
+        """For frozen weights: one matrix product gives q, k and v. The three layers become views of it."""
+        own = self.attn1
+        layers = (own.to_q, own.to_k, own.to_v)
+        self.fused = (
+            _gathered([layer.weight for layer in layers]).flatten(0, 1),
+            _gathered([layer.bias for layer in layers]).flatten(),
+            _gathered([own.norm_q.weight, own.norm_k.weight]),
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A move to another device or type replaces the weights that `fused` shares."""
+        self.fused = None
+        return super()._apply(fn, recurse)
+
+    def _normed(self, x: Tensor, weight: Tensor) -> Tensor:
+        """RMS normalisation over all of dim, and then the split into heads."""
+        return (F.rms_norm(x, x.shape[-1:], eps=self.eps) * weight.to(x.dtype)).unflatten(-1, self.heads)
+
+
+def _gathered(parameters: Sequence[Tensor]) -> Tensor:
+    stack = torch.stack(list(parameters))
+    for parameter, view in zip(parameters, stack, strict=True):
+        parameter.data = view
+    return stack

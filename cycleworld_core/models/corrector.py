@@ -33,8 +33,7 @@ class Corrector:
         network, text = self.network, self.network.read(embedding)
 
         def reverse(context: Tensor, noise: Tensor) -> Tensor:
-            t = context.new_ones(len(context))
-            past = network.remember(context, self.context_timestep * t, text)
-            return network.denoise(noise, 1000 * t, 1.0, text, context.shape[1], past)
+            past = network.remember(context, self.context_timestep, text)
+            return network.denoise(noise, 1000.0, 1.0, text, context.shape[1], past)
 
         return reverse

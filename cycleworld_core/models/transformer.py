@@ -1,13 +1,13 @@
 """The causal Wan transformer, built on diffusers' modules and keeping their parameter names.
 
-Latents are [batch, frames, channels, height, width]. Timesteps are [batch], from 0 (clean) to 1000.
+Latents are [batch, frames, channels, height, width]. Timesteps are one number or [batch], from 0 (clean) to 1000.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,8 @@ from cycleworld_core.errors import require
 from cycleworld_core.models.block import CausalBlock, modulate
 from cycleworld_core.models.cache import KV, Past, Prefix, RollingCache
 from cycleworld_core.models.rotary import Rotation, rotation
+
+Time = Tensor | float
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class CausalWan(nn.Module):
     recompute = False
     """Save memory in backward passes by computing each block's activations again."""
     compiled = False
+    _times: dict[float, tuple[Tensor, Tensor]] | None = None
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -69,7 +72,7 @@ class CausalWan(nn.Module):
         self.patch_embedding = nn.Conv3d(c.channels, c.dim, patch, patch)
         self.condition_embedder = WanTimeTextImageEmbedding(c.dim, c.freq_dim, 6 * c.dim, c.text_dim)
         self.blocks: Sequence[CausalBlock] = nn.ModuleList(  # type: ignore[assignment]
-            CausalBlock(c.dim, c.ffn_dim, c.num_heads, cross_attn_norm=True, eps=c.eps) for _ in range(c.num_layers)
+            CausalBlock(c.dim, c.ffn_dim, c.num_heads, c.eps) for _ in range(c.num_layers)
         )
         self.proj_out = nn.Linear(c.dim, c.channels * c.patch**2)
         self.scale_shift_table = nn.Parameter(torch.randn(1, 2, c.dim) / c.dim**0.5)
@@ -81,24 +84,24 @@ class CausalWan(nn.Module):
             for block in self.blocks:
                 block.scale_shift_table[:, 2::3] += 0.5
 
-    def forward(self, x: Tensor, t: Tensor, text: Text, start: int = 0, past: Past | None = None) -> Tensor:
+    def forward(self, x: Tensor, t: Time, text: Text, start: int = 0, past: Past | None = None) -> Tensor:
         """The network's raw output for frames that begin at index `start`. With no past it is Wan itself."""
         h, e, time, angles = self._embed(x, t, start)
         for i in range(len(self.blocks)):
             h, _ = self._run(i, h, time, angles, text, past or Prefix())
         shift, scale = (self.scale_shift_table + e[:, None]).chunk(2, 1)
-        out = self.proj_out(modulate(h, shift, scale, self.config.eps)).to(x.dtype)
+        out = self.proj_out(modulate(h, shift, 1 + scale, self.config.eps)).to(x.dtype)
         p = self.config.patch
         return rearrange(out, "b (f h w) (p q c) -> b f c (h p) (w q)", f=x.shape[1], h=x.shape[3] // p, p=p, q=p)
 
     def denoise(
-        self, x: Tensor, t: Tensor, sigma: Tensor | float, text: Text, start: int = 0, past: Past | None = None
+        self, x: Tensor, t: Time, sigma: Tensor | float, text: Text, start: int = 0, past: Past | None = None
     ) -> Tensor:
         """The estimate of the clean latent, for x = (1 − σ)·clean + σ·noise."""
         out = self(x, t, text, start, past)
         return out if self.config.predicts == "clean" else x - sigma * out
 
-    def remember(self, x: Tensor, t: Tensor, text: Text, start: int = 0, past: Past | None = None) -> Past:
+    def remember(self, x: Tensor, t: Time, text: Text, start: int = 0, past: Past | None = None) -> Past:
         """The context pass: `past` with x's keys and values added. It stops once the last block's are known."""
         h, _, time, angles = self._embed(x, t, start)
         past, layers = past or Prefix(), []
@@ -138,6 +141,16 @@ class CausalWan(nn.Module):
         zeros = partial(torch.zeros, shape, dtype=weight.dtype, device=weight.device)
         return RollingCache([(zeros(), zeros()) for _ in self.blocks], tokens, sink_frames)
 
+    def fuse(self) -> None:
+        """For weights that will not change: fuse the projections, and embed each timestep only once."""
+        self._times = {}
+        for block in self.blocks:
+            block.fuse()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._times = None
+        return super()._apply(fn, recurse)
+
     @property
     def head_dim(self) -> int:
         return self.config.dim // self.config.num_heads
@@ -148,14 +161,25 @@ class CausalWan(nn.Module):
             return checkpoint(self.blocks[i], *arguments, use_reentrant=False, preserve_rng_state=False)
         return self.blocks[i](*arguments)
 
-    def _embed(self, x: Tensor, t: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor, Rotation]:
-        c, embedder, weight = self.config, self.condition_embedder, self.patch_embedding.weight
+    def _embed(self, x: Tensor, t: Time, start: int) -> tuple[Tensor, Tensor, Tensor, Rotation]:
+        c, weight = self.config, self.patch_embedding.weight
         # A convolution whose stride is its kernel is a linear layer on patches, and faster as one.
         patches = rearrange(x.to(weight.dtype), "b f c (h p) (w q) -> b f (h w) (c p q)", p=c.patch, q=c.patch)
         h = F.linear(patches, weight.flatten(1), self.patch_embedding.bias)
         if c.learned_positions:
             h = h + self.positions
-        e = embedder.time_embedder(embedder.timesteps_proj(t).to(weight.dtype))
-        time = embedder.time_proj(F.silu(e)).unflatten(1, (6, -1))
+        e, time = self._time(t)
         grid = (x.shape[1], x.shape[3] // c.patch, x.shape[4] // c.patch)
         return h.flatten(1, 2), e, time, rotation(self.head_dim, start, grid, x.device)
+
+    def _time(self, t: Time) -> tuple[Tensor, Tensor]:
+        """The head's modulation, and the blocks': a shift, gain and gate for attention, then for the feed-forward."""
+        embedder, weight = self.condition_embedder, self.proj_out.weight
+        if not isinstance(t, Tensor):
+            known = {} if self._times is None or self.training else self._times
+            if t not in known:
+                known[t] = self._time(torch.full((1,), t, dtype=torch.float32, device=weight.device))
+            return known[t]
+        e = embedder.time_embedder(embedder.timesteps_proj(t).to(weight.dtype))
+        gains = torch.arange(6, device=t.device) % 3 == 1  # Wan's scales, plus 1
+        return e, embedder.time_proj(F.silu(e)).unflatten(1, (6, -1)) + gains[:, None]

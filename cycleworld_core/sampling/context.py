@@ -65,8 +65,9 @@ class Context:
 
     def _remember(self, latents: Sequence[Tensor], first: int, end: int, text: Text) -> None:
         x = torch.cat(list(latents[first:end]), 1).to(self.world.device)
-        t = x.new_full((len(x),), self.sampler.context_timestep)
-        self.world.generator.remember(x, t, text, first * self.sampler.chunk_frames, self.cache)
+        self.world.generator.remember(
+            x, self.sampler.context_timestep, text, first * self.sampler.chunk_frames, self.cache
+        )
 
     def _encode_afresh(self, latents: Sequence[Tensor], end: int, text: Text) -> None:
         self.cache.clear()

@@ -115,7 +115,7 @@ class Rollout:
         def generator(z: Tensor, t: float, sigma: float, train: bool) -> Tensor:
             words = context.read(context.ready.condition) if train else context.ready.text
             past = context.cache.snapshot(frames) if train else context.cache
-            x0 = world.generator.denoise(z, z.new_full((len(z),), t), sigma, words, n * frames, past)
+            x0 = world.generator.denoise(z, t, sigma, words, n * frames, past)
             return disturbance.apply(world, x0, self.noise("disturbance")) if disturbance else x0
 
         x0, dropped = torch.zeros((), device=world.device), list[Tensor]()

@@ -62,7 +62,7 @@ def denoising_loss(
 ) -> Tensor:
     """A pseudo-Huber loss per token: a squared one spends the network on collisions that nobody can predict."""
     text = model.read(embedding)
-    past = None if context is None else model.remember(context, torch.zeros_like(sigma), text)
+    past = None if context is None else model.remember(context, 0.0, text)
     start = 0 if context is None else context.shape[1]
     estimate = model.denoise(noisy, 1000 * sigma, sigma.view(-1, 1, 1, 1, 1), text, start, past)
     p = model.config.patch

@@ -61,7 +61,7 @@ class Job:
         return network.to(self.device)
 
     def prepare(self, network: CausalWan, lora_rank: int) -> CausalWan:
-        network.train().requires_grad_(True)
+        network.cpu().train().requires_grad_(True)  # Moving it also undoes the fusing of its projections.
         network.recompute = self.recompute
         if lora_rank:
             from peft import LoraConfig, inject_adapter_in_model

@@ -78,10 +78,7 @@ def trajectories(job: Job, world: World, faculty: Faculty, config: OdeSampling) 
             text, other = teacher.read(embedding), teacher.read(embed(world, [faculty.negative] * config.batch))
             for sigma, after in pairwise(path):  # Euler's method
                 states += [x] if sigma in sigmas else []
-                s = x.new_full((len(x),), sigma)
-                x = torch.lerp(
-                    guided(teacher, x, 1000 * s, s.view(-1, 1, 1, 1, 1), text, other, config.guidance), x, after / sigma
-                )
+                x = torch.lerp(guided(teacher, x, 1000 * sigma, sigma, text, other, config.guidance), x, after / sigma)
         return {"states": torch.stack([*states, x], 1), "text": embedding}
 
     shards = make_shards(job, -(-config.pairs // config.batch), make)
@@ -122,10 +119,8 @@ def ode_loss(
     for start in range(0, clean.shape[1], size):
         if start:
             before = clean[:, start - size : start]
-            past = model.remember(before, 0 * sigma, text, start - size, None if sampler.fresh_context else past)
-        estimate = model.denoise(
-            noisy[:, start : start + size], 1000 * sigma, sigma.view(-1, 1, 1, 1, 1), text, start, past
-        )
+            past = model.remember(before, 0.0, text, start - size, None if sampler.fresh_context else past)
+        estimate = model.denoise(noisy[:, start : start + size], 1000.0, sigma.view(-1, 1, 1, 1, 1), text, start, past)
         total.append(F.mse_loss(estimate, clean[:, start : start + size]))
     return torch.stack(total).mean()
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cycleworld_core.errors import require
-from cycleworld_core.models.transformer import CausalWan, Text
+from cycleworld_core.models.transformer import CausalWan, Text, Time
 from cycleworld_core.training.data import Source
 from cycleworld_core.training.denoising import draw_sigma, noised
 from cycleworld_core.training.job import Job
@@ -43,7 +43,7 @@ class Faculty:
 
 
 def guided(
-    teacher: CausalWan, x: Tensor, t: Tensor, sigma: Tensor, text: Text, negative: Text, weight: float
+    teacher: CausalWan, x: Tensor, t: Time, sigma: Tensor | float, text: Text, negative: Text, weight: float
 ) -> Tensor:
     """The clean estimate with classifier-free guidance: cond + weight·(cond − uncond)."""
     conditional = teacher.denoise(x, t, sigma, text)

@@ -27,6 +27,8 @@ def accelerate(world: World, compile: bool = False) -> None:
         width, height = world.card.size
         for network in networks(world):
             network.recompute = free < ROOM_FOR_ACTIVATIONS * width * height / (832 * 480)
+    for network in networks(world):
+        network.fuse()
     if compile and _can_compile(world.device):
         for network in networks(world):
             compile_blocks(network)

@@ -34,7 +34,7 @@ def save_part(part: Any, folder: Path, dtype: torch.dtype | None = None) -> None
     folder.mkdir(parents=True, exist_ok=True)
     if state := part.state_dict():
         with replacing(folder / WEIGHTS) as partial:
-            save_file({key: x.to("cpu", dtype).contiguous() for key, x in state.items()}, partial)
+            save_file({key: x.to("cpu", dtype, copy=True).contiguous() for key, x in state.items()}, partial)
     name = next(kind.__name__ for kind in type(part).__mro__ if kind.__name__ in CLASSES)
     write_json(folder / "config.json", {"_class_name": name, **asdict(part.config)})
 

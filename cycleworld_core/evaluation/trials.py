@@ -17,9 +17,9 @@ from cycleworld_core.evaluation.tracking import Tracks, track
 from cycleworld_core.models.lexicon import Lexicon, Scene, parse
 from cycleworld_core.models.world import World
 from cycleworld_core.randomness import seed_for
+from cycleworld_core.sampling.blend import Blend
 from cycleworld_core.sampling.chunk import Chunk
 from cycleworld_core.sampling.generation import generate
-from cycleworld_core.sampling.prompts import Blend
 from cycleworld_core.sampling.rollout import Rollout
 from cycleworld_core.sampling.timeline import Timeline
 from cycleworld_core.simulators import balls

@@ -8,7 +8,7 @@ import re
 
 from cycleworld_core.errors import require
 from cycleworld_core.io.text import located, number
-from cycleworld_core.sampling.prompts import Blend
+from cycleworld_core.sampling.blend import Blend
 from cycleworld_core.sampling.timeline import Segment, Timeline
 
 _NUMBER = r"(-?\d[\d.,e-]*)"

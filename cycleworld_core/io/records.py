@@ -7,9 +7,9 @@ from torch import Tensor
 
 from cycleworld_core.cycle.guidance import Guidance, Step
 from cycleworld_core.errors import Refusal, require
+from cycleworld_core.sampling.blend import blend_from_json, blend_to_json
 from cycleworld_core.sampling.chunk import Chunk
 from cycleworld_core.sampling.disturbance import Disturbance
-from cycleworld_core.sampling.timeline import blend_from_json, blend_to_json
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from cycleworld_core.errors import Refusal, require
 
 MAX_BYTES = 200 * 2**20
+GROUPED = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 
 def read_text(path: Path) -> str:
@@ -21,7 +23,7 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError:
         text = "\0"
     require("\0" not in text, f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.")
-    return text
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
@@ -41,6 +43,8 @@ def read_rows(path: Path) -> list[tuple[int, list[str]]]:
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
+            for cell in filter(GROUPED.fullmatch, cells if separator == "," else ()):
+                raise Refusal(f"{path}, line {line}: {cell} may have a decimal or a thousands comma. Leave it out, or use a point.")
             rows += [(line, cells)] if any(cells) else []
             line = reader.line_num + 1
     except csv.Error as error:

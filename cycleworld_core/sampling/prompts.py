@@ -7,26 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from cycleworld_core.errors import require, require_number
+from cycleworld_core.errors import require
 from cycleworld_core.models.text import TextEncoder
+from cycleworld_core.sampling.blend import Blend, as_blend
 
-Blend = dict[str, float]
 Prompt = str | Mapping[str, float] | Tensor
-MAX_CHARACTERS = 20_000
-
-
-def as_blend(prompt: str | Mapping[str, float]) -> Blend:
-    """Texts with weights that sum to 1."""
-    weights = {prompt: 1.0} if isinstance(prompt, str) else prompt
-    require(isinstance(weights, Mapping), f"A prompt is a text or {{text: weight}}, not {type(prompt).__name__}.")
-    for text, weight in weights.items():
-        require(isinstance(text, str) and text.strip(), "A prompt is empty. Describe what the video should show.")
-        require(len(text) <= MAX_CHARACTERS, f"A prompt is longer than {MAX_CHARACTERS:,} characters.")
-        require_number("A prompt's weight", weight, 0, 10**9)
-    total = sum(weights.values())
-    require(total > 0, "A blend needs a prompt with a weight above 0.")
-    total = 1 if abs(total - 1) < 1e-9 else total  # so that a blend passes through unchanged
-    return {text: float(weight / total) for text, weight in weights.items() if weight}
 
 
 def as_rows(prompt: Prompt | Sequence[Prompt], batch: int) -> tuple[Blend | Tensor, ...]:

@@ -18,10 +18,11 @@ from cycleworld_core.errors import require, require_number
 from cycleworld_core.models.corrector import Reverse
 from cycleworld_core.models.world import World
 from cycleworld_core.randomness import keyed_noise
+from cycleworld_core.sampling.blend import Blend
 from cycleworld_core.sampling.chunk import Chunk
 from cycleworld_core.sampling.context import Context
 from cycleworld_core.sampling.disturbance import Disturbance
-from cycleworld_core.sampling.prompts import Blend, Condition, Prompt, as_rows
+from cycleworld_core.sampling.prompts import Condition, Prompt, as_rows
 
 log = logging.getLogger(__name__)
 

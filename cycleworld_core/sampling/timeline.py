@@ -1,15 +1,19 @@
 """Prompts over seconds."""
 
+from __future__ import annotations
+
 import math
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cycleworld_core.errors import require, require_number
-from cycleworld_core.models.world import World
-from cycleworld_core.sampling.prompts import Blend, as_blend
+from cycleworld_core.sampling.blend import Blend, as_blend, blend_from_json, blend_to_json
+
+if TYPE_CHECKING:  # Reading a prompt file should not wait for torch.
+    from cycleworld_core.models.world import World
 
 FORMAT = 1
 DEFAULT_SECONDS = 5.0  # of a prompt whose duration is not given
@@ -56,14 +60,14 @@ class Timeline:
         vars(self).update(segments=segments, seconds=float(seconds))
 
     @classmethod
-    def lasting(cls, prompts: Sequence[Words], durations: Sequence[float]) -> "Timeline":
+    def lasting(cls, prompts: Sequence[Words], durations: Sequence[float]) -> Timeline:
         for duration in durations:
             require_number("A prompt's duration, in seconds,", duration, 0.001, MAX_SECONDS)
         *starts, end = accumulate(durations, initial=0.0)
         return cls([Segment(*pair) for pair in zip(starts, prompts, strict=True)], end)
 
     @classmethod
-    def every(cls, each: float | None, prompts: Sequence[Words], seconds: float | None = None) -> "Timeline":
+    def every(cls, each: float | None, prompts: Sequence[Words], seconds: float | None = None) -> Timeline:
         """Switch every `each` seconds. With None, the prompts share the duration equally."""
         require(prompts and not isinstance(prompts, str), "Give a list of one or more prompts.")
         if seconds is not None:
@@ -87,7 +91,7 @@ class Timeline:
         """The video's length, rounded up to whole chunks."""
         return max(1, _chunk_at(self.seconds, world))
 
-    def switched(self, world: World, chunk: int, prompts: Words, transition: float = 0.0) -> "Timeline":
+    def switched(self, world: World, chunk: int, prompts: Words, transition: float = 0.0) -> Timeline:
         """With other prompts from this chunk until the next segment."""
         kept = [s for s in self.segments if _chunk_at(s.start, world) != chunk]
         return Timeline([*kept, Segment(chunk * world.chunk_seconds, prompts, transition)], self.seconds)
@@ -109,8 +113,9 @@ class Timeline:
         return {"format": FORMAT, "seconds": self.seconds, "segments": segments}
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Timeline":
-        require(data.get("format", FORMAT) == FORMAT, "This timeline is from a later release. Upgrade Cycle-World.")
+    def from_json(cls, data: Mapping[str, Any]) -> Timeline:
+        stated = data.get("format", FORMAT)
+        require(stated == FORMAT, f"The format is {stated!r}, not {FORMAT}. If a later release wrote this, upgrade.")
         segments = [
             Segment(s["start"], blend_from_json(s["prompts"]), s.get("transition", 0)) for s in data["segments"]
         ]
@@ -120,14 +125,3 @@ class Timeline:
 def _chunk_at(seconds: float, world: World) -> int:
     """The first chunk that starts at or after this time."""
     return math.ceil((seconds - SLACK) / world.chunk_seconds)
-
-
-def blend_to_json(blend: Blend) -> list[dict[str, Any]]:
-    return [{"text": text, "weight": weight} for text, weight in blend.items()]
-
-
-def blend_from_json(prompts: Iterable[Mapping[str, Any]]) -> Blend:
-    blend: Blend = {}
-    for prompt in prompts:
-        blend[prompt["text"]] = blend.get(prompt["text"], 0) + prompt.get("weight", 1)
-    return blend

@@ -32,11 +32,11 @@ def build_parser() -> Parser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    add = _command(commands, "app", "video:app", "start the playground", _world, _guidance)
+    add = _command(commands, "app", "app:app", "start the playground", _world, _guidance)
     add("--host", help="address to listen on (default: this computer only)")
     add("--port", type=int, help="default: 7860, or the next free one")
 
-    add = _command(commands, "generate", "video:generate", "make videos", _timing, _world, _guidance)
+    add = _command(commands, "generate", "generate:generate", "make videos", _timing, _world, _guidance)
     add("--prompt", action="append", metavar="TEXT", help="repeat it, once per segment")
     add("--script", type=Path, metavar="FILE", help="a file of prompts, instead of --prompt")
     add("--out", type=Path, required=True, metavar="DIR", help="the run folder")
@@ -44,7 +44,7 @@ def build_parser() -> Parser:
     add("--start", type=Path, metavar="FILE", help="a picture, clip or array to continue from")
     add("--overwrite", action="store_true", help="replace the run that is in the folder")
 
-    add = _command(commands, "script", "video:script", "show how a prompt file is read", _timing, _json)
+    add = _command(commands, "script", "script:script", "show how a prompt file is read", _timing, _json)
     add("file", type=Path)
 
     add = _command(commands, "train", "train:train", "train a world or a corrector; run it again to resume")

@@ -6,7 +6,7 @@ from typing import Any
 
 from cycleworld_core.evaluation.trials import has_physics
 from cycleworld_core.models.world import World
-from cycleworld_core.sampling.prompts import Blend
+from cycleworld_core.sampling.blend import Blend
 from cycleworld_core.sampling.timeline import Timeline
 
 MAX_ROWS = 12

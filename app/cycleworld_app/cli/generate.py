@@ -1,36 +1,24 @@
-"""`app`, `generate` and `script`."""
+"""`generate`."""
 
-import json
 import sys
 from argparse import Namespace
 from contextlib import ExitStack, nullcontext
-from pathlib import Path
 
 from tqdm.auto import tqdm
 
 import cycleworld_core as cw
 from cycleworld_app.cli import options
-from cycleworld_core.errors import require, require_number
+from cycleworld_app.cli.script import read
+from cycleworld_core.errors import require
 from cycleworld_core.io.files import claimed
-from cycleworld_core.io.notation import format_timeline
 from cycleworld_core.io.run import check_output, remove_runs
 from cycleworld_core.io.text import located
-
-
-def app(args: Namespace) -> None:
-    from cycleworld_app.web.server import serve
-    from cycleworld_app.web.shelf import Shelf
-
-    require_number("--port", 7860 if args.port is None else args.port, 1, 65535, whole=True)
-    options.guidance_options(args)
-    shelf = Shelf(args.world, options.world_options(args))
-    serve(shelf, options.guidance_for(shelf.first, args), args.host, args.port)
 
 
 def generate(args: Namespace) -> None:
     require(bool(args.prompt) != bool(args.script), "Give either --prompt, once per segment, or --script.")
     timelines = (
-        _read(args, args.script) if args.script else [cw.Timeline.every(args.switch_every, args.prompt, args.seconds)]
+        read(args, args.script) if args.script else [cw.Timeline.every(args.switch_every, args.prompt, args.seconds)]
     )
     check_output(args.out, args.overwrite)
     world, guidance = options.setup(args)
@@ -55,24 +43,6 @@ def generate(args: Namespace) -> None:
                     add(chunk)
                     bar.update()
     print(args.out)
-
-
-def script(args: Namespace) -> None:
-    timelines = _read(args, args.file)
-    if args.json:
-        print(json.dumps({"videos": [timeline.to_json() for timeline in timelines]}))
-        return
-    for number, timeline in enumerate(timelines, 1):
-        print(f"Video {number}, {timeline.seconds:g} s")
-        for segment, line in zip(timeline.segments, format_timeline(timeline).split("\n"), strict=True):
-            print(f"{segment.start:9g} s  {line}")
-
-
-def _read(args: Namespace, path: Path) -> list[cw.Timeline]:
-    found = cw.read_script(path, args.switch_every, args.seconds)
-    if found.not_applied:
-        print(f"{path}: not applied: {', '.join(sorted(found.not_applied))}.", file=sys.stderr)
-    return found.videos
 
 
 def _mention_ignored(world: cw.World, timeline: cw.Timeline, opening: bool) -> None:

@@ -59,7 +59,9 @@ def ccl() -> None:
 
         def generator_loss() -> Tensor:
             window = streams.advance(0, 1, gradient=True, cycle=True)
-            return window_loss(window, teacher, critic, text, text, noising, PAPER.ccl)[0]
+            return window_loss(
+                window, dmd.Scorers(teacher, critic, text, PAPER.ccl.guidance), text, noising, PAPER.ccl
+            )["loss"]
 
         update("CCL, generator update", memory, generator_loss)
         world.generator.zero_grad()

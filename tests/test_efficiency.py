@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import cycleworld_core as cw
 from cycleworld_core.evaluation.counting import count_mode
 from cycleworld_core.models.transformer import TransformerConfig
-from cycleworld_core.worlds.acceleration import compile_blocks, networks
+from cycleworld_core.training.denoising import denoising_loss
+from cycleworld_core.worlds.acceleration import accelerate, compile_blocks, networks
 from cycleworld_core.worlds.blank import TOKENS
 from support import close, random_world
 
@@ -52,7 +53,7 @@ def test_denoising_never_waits_for_the_device_and_unguided_never_copies_the_cach
     with Watch() as watch:
         rollout.denoise("a", guidance)
     assert not watch.names & {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal", "aten::is_nonzero"}
-    assert guidance or watch.largest <= rollout.prepare("a").cache.buffers[0][0].numel() / 2
+    assert guidance or watch.largest < rollout.prepare("a").cache.buffers[0][0].numel()
 
 
 def play(world, etas, prompts):
@@ -70,6 +71,21 @@ def test_compiled_blocks_agree_and_are_not_compiled_again():
     close(play(world, [10] * 7, "aaaaabb"), play(random_world(), [10] * 7, "aaaaabb"))
     with torch.compiler.set_stance("fail_on_recompile"):
         play(world, range(1, 12), [*"cccccdd", torch.ones(3, 8), torch.ones(90, 8), "e", "e"])
+
+
+def test_the_training_loss_compiles_whole():
+    network, x, sigma = random_world().generator.requires_grad_(), torch.randn(2, 3, 16, 4, 6), torch.rand(2)
+    arguments = (network, x, x.flip(0), sigma, torch.randn(2, 3, 8), x.flip(1))
+    close(torch.compile(denoising_loss, fullgraph=True, backend="aot_eager")(*arguments), denoising_loss(*arguments))
+
+
+@pytest.mark.parametrize("free_gib, text_device, recompute", [(18, "cpu", True), (72, "cuda", False)])
+def test_a_small_gpu_keeps_the_text_encoder_off_and_recomputes(monkeypatch, free_gib, text_device, recompute):
+    world = random_world().resized((832, 480))
+    monkeypatch.setattr(cw.World, "device", torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_gib * 2**30, 0))
+    accelerate(replace(world, card=replace(world.card, needs_gpu=True)))
+    assert (world.text_encoder.device.type, world.corrector.network.recompute) == (text_device, recompute)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -185,7 +185,9 @@ def test_distribution_matching_matches_the_reference(case):
     first, second = (
         dmd.Noising.of(torch.tensor(draws[f"{who}_draws"]), inputs[f"{who}_noise"]) for who in ("generator", "critic")
     )
-    loss = dmd.generator_loss(latents, teacher, critic, text, inputs["text.negative"].expand(2, -1, -1), 3, first)
+    loss = dmd.generator_loss(
+        latents, dmd.Scorers(teacher, critic, inputs["text.negative"].expand(2, -1, -1), 3), text, first
+    )
     loss.backward()
     close(loss, expected[f"{case}.generator_loss"])
     close(latents.grad * latents.numel(), expected[f"{case}.latents_grad"] * latents.numel())
@@ -208,7 +210,9 @@ def gradients(tmp_path, cycle_weight, dmd_weight=1.0, recompute=False, lora_rank
     window = streams.advance(0, 2, gradient=True, cycle=True)
     teacher, critic, text = random_network(3), random_network(4), ode.embed(world, window.prompts)
     config = SelfForcing(cycle_weight=cycle_weight, dmd_weight=dmd_weight)
-    window_loss(window, teacher, critic, text, 0 * text, dmd.Noising.random(window.latents), config)[0].backward()
+    window_loss(window, dmd.Scorers(teacher, critic, 0 * text, 3), text, dmd.Noising.random(window.latents), config)[
+        "loss"
+    ].backward()
     assert all(p.grad is None for network in (reverse, teacher, critic) for p in network.parameters())
     return torch.cat([p.grad.flatten() for p in generator.parameters() if p.requires_grad])
 

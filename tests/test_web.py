@@ -3,13 +3,15 @@
 import os
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 import cycleworld_core as cw
-from cycleworld_app.web.server import serve
+from cycleworld_app.web.server import FORGET_AFTER, Tabs, serve
 from cycleworld_app.web.shelf import Shelf
 from cycleworld_core.io.video import read_pictures
 from support import RED, wait_until
@@ -243,3 +245,46 @@ def test_a_visitor_sees_the_queue_and_gets_a_turn(visit, server):
         server[1].close(f"other {n}")
     slots.patience = 5
     v.reach(3)
+
+
+def test_size_start_picture_and_budget_apply_at_the_next_play(visit, tmp_path, balls):
+    Image.fromarray(cw.Rollout(balls).step("a yellow ball").frames[0]).save(tmp_path / "start.png")
+    v = visit()
+    v.play()
+    v.ended()
+    v.page.get_by_text("Target and the paper's budgets").click()
+    v.page.get_by_role("radio", name="2×2").check()
+    expect(v.page.get_by_label("number input for K", exact=True)).to_have_value("2")
+    v.open("World")
+    v.fill("Width", 96)
+    v.fill("Height", 64)
+    v.page.locator("#start input[type=file]").set_input_files(tmp_path / "start.png")
+    expect(v.page.locator("#start a[download]")).to_be_visible()
+    v.click("Play")
+    expect(v.canvas).to_have_attribute("width", "96")
+    v.reach(2)
+    assert not v.history[0].prompts and v.history[1].guidance == cw.Guidance(k=2, window=(1, 2))
+
+
+def test_a_run_of_other_weights_plays_and_plots_but_does_not_branch(visit, tmp_path, balls):
+    rollout = cw.Rollout(replace(balls, hashes={**balls.hashes, "generator": "0"}))
+    for _ in range(6):
+        rollout.step(RED)
+    cw.Run.save(tmp_path, rollout)
+    v = visit()
+    v.open("Files")
+    v.page.locator("#run input[type=file]").set_input_files(list(tmp_path.iterdir()))
+    v.reach(5)
+    expect(v.page.locator("#chart .scatterlayer .point")).to_have_count(5)
+    v.open("Branch")
+    v.click("Branch")
+    expect(v.page.locator(".toast-body")).to_contain_text("played but not repeated")
+
+
+def test_a_forgotten_tab_is_removed_with_its_files():
+    tabs = Tabs(1, patience=5)
+    old = tabs.get("old")
+    (old.folder / "video.mp4").touch()
+    old.used -= FORGET_AFTER + 1
+    tabs.get("new")
+    assert list(tabs.open) == ["new"] and not old.folder.exists()

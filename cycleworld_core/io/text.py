@@ -44,7 +44,9 @@ def read_rows(path: Path) -> list[tuple[int, list[str]]]:
         for row in reader:
             cells = [cell.strip() for cell in row]
             for cell in filter(GROUPED.fullmatch, cells if separator == "," else ()):
-                raise Refusal(f"{path}, line {line}: {cell} may have a decimal or a thousands comma. Leave it out, or use a point.")
+                raise Refusal(
+                    f"{path}, line {line}: {cell} may have a decimal or a thousands comma. Use a point, or none."
+                )
             rows += [(line, cells)] if any(cells) else []
             line = reader.line_num + 1
     except csv.Error as error:

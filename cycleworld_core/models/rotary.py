@@ -2,32 +2,31 @@
 
 from functools import lru_cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
 Rotation = Tensor  # cosines and sines: [tokens, 1, 1, head_dim / 2, 2]
 
 
-@torch.compiler.assume_constant_result
 def rotation(head_dim: int, start: int, grid: tuple[int, int, int], device: torch.device) -> Rotation:
     """Angles of a (frames, rows, columns) grid of tokens whose first frame has the index `start`."""
-    return cached_rotation(head_dim, start, grid, device)
+    return (_rotation if torch.compiler.is_compiling() else cached_rotation)(head_dim, start, grid, device)
 
 
-@lru_cache(maxsize=8)
-def cached_rotation(head_dim: int, start: int, grid: tuple[int, int, int], device: torch.device) -> Rotation:
-    spatial = 2 * (head_dim // 6)
-    # float64 keeps the angles exact however long the video grows.
-    positions = np.ix_(*(first + np.arange(n) for first, n in zip((start, 0, 0), grid, strict=True)))
-    runs = []
-    for position, n in zip(positions, (head_dim - 2 * spatial, spatial, spatial), strict=True):
-        turn = np.exp(1j * position[..., None] * 10000 ** (-np.arange(0, n, 2) / n)).astype(np.complex64)
-        runs.append(np.broadcast_to(turn, (*grid, n // 2)))
-    with torch.inference_mode(False):  # Guidance may need it later.
-        return torch.from_numpy(
-            np.ascontiguousarray(np.concatenate(runs, -1)).view(np.float32).reshape(-1, 1, 1, head_dim // 2, 2)
-        ).to(device)
+def _rotation(head_dim: int, start: int, grid: tuple[int, int, int], device: torch.device) -> Rotation:
+    spatial, runs = 2 * (head_dim // 6), []
+    for axis, n in enumerate((head_dim - 2 * spatial, spatial, spatial)):
+        # float64 keeps the angles exact however long the video grows.
+        position = torch.arange(grid[axis], dtype=torch.float64) + (0 if axis else start)
+        angle = position[:, None] * 10000 ** (-torch.arange(0, n, 2, dtype=torch.float64) / n)
+        turn = torch.stack([angle.cos(), angle.sin()], -1).float().to(device, non_blocking=True)
+        along = [size if i == axis else 1 for i, size in enumerate(grid)]
+        runs.append(turn.view(*along, n // 2, 2).expand(*grid, -1, 2))
+    return torch.cat(runs, -2).view(-1, 1, 1, head_dim // 2, 2)
+
+
+# Made outside inference mode, so that guidance can use what another caller left here.
+cached_rotation = lru_cache(maxsize=8)(torch.inference_mode(False)(_rotation))
 
 
 def rotate(x: Tensor, by: Rotation) -> Tensor:

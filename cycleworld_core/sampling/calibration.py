@@ -10,18 +10,18 @@ from cycleworld_core.cycle.guidance import Guidance, Target
 from cycleworld_core.models.world import World
 from cycleworld_core.sampling.rollout import Rollout
 
-SHARE = 0.02
+SHARE = 0.005
 """η = 10 moves a finished chunk by this share of its root mean square."""
 ROUNDS, HALVINGS = 3, 10
 
 
 @torch.no_grad()
 def measure_scales(world: World) -> dict[str, float]:
-    """Guide a few chunks, compare each with its unguided twin, and rescale until the median move is SHARE.
+    """Guide a few chunks, compare each with its unguided twin, and rescale until the mean move is SHARE.
 
     Where that step overshoots, so that D rises, it is halved until it no longer does.
     """
-    prompts, videos = world.card.examples, 1 if world.card.needs_gpu else 32
+    prompts, videos = world.card.examples, 1 if world.card.needs_gpu else 64
     rows = [prompts[row % len(prompts)] for row in range(videos)]
     rollout = Rollout(world, range(videos), monitor=False, decode=False)
     scales = dict.fromkeys(get_args(Target), math.prod(world.chunk_shape) / 1000)
@@ -35,7 +35,7 @@ def measure_scales(world: World) -> dict[str, float]:
 
         for target in scales:
             move = (guided(target) - plain.latent).flatten(1).norm(dim=1) / plain.latent.flatten(1).norm(dim=1)
-            scales[target] *= min(SHARE / max(move.median().item(), 1e-12), 100)
+            scales[target] *= min(SHARE / max(move.mean().item(), 1e-12), 100)
             for _ in range(0 if remaining else HALVINGS):
                 if discrepancy(guided(target)).mean() <= discrepancy(plain.latent).mean():
                     break

@@ -11,7 +11,6 @@ from typing import Literal
 import torch
 
 from cycleworld_core.cycle.guidance import Guidance
-from cycleworld_core.cycle.reverse import cycle_discrepancy
 from cycleworld_core.errors import require
 from cycleworld_core.models.corrector import Corrector
 from cycleworld_core.models.transformer import CausalWan
@@ -19,38 +18,20 @@ from cycleworld_core.models.world import World
 from cycleworld_core.processes import processes, rank
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.sampling.rollout import Rollout
-from cycleworld_core.training.data import Bank, Source
+from cycleworld_core.training.data import Bank
 from cycleworld_core.training.denoising import Denoising, pair_loss, train_denoiser
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Optimiser
 from cycleworld_core.training.ode import embed
 from cycleworld_core.training.prompts import read_stories
 from cycleworld_core.training.shards import Shard, make_shards
+from cycleworld_core.training.verdict import verdict
 from cycleworld_core.training.workshop import Compute, open_workshop, pair
 from cycleworld_core.worlds.loading import load_world
 from cycleworld_core.worlds.saving import building, generator_id, save_corrector
 
 CHUNKS = 7  # the first 5 s, before a generator drifts
-MARGIN = 0.8
 log = logging.getLogger(__name__)
-
-
-@torch.no_grad()
-def judge(corrector: Corrector, held_out: Source, batch: int, rounds: int = 16) -> bool:
-    """Whether R predicts unseen predecessors clearly better than repeating the nearest frame does."""
-    torch.manual_seed(0)
-    device, own, naive = corrector.network.proj_out.weight.device, 0.0, 0.0
-    for _ in range(rounds):
-        clips = held_out.clips(0, batch, 2)
-        previous, x = clips.latents.to(device).unbind(1)
-        own += cycle_discrepancy(corrector.given(clips.text[:, 0]), x, previous, torch.randn_like(x)).mean().item()
-        naive += (previous - x[:, :1]).square().mean().item()
-    helps = own <= MARGIN * naive
-    log.warning(
-        "Held-out error: %.4g for the corrector, %.4g for repeating the nearest frame. CGI will be %s by default.",
-        own / rounds, naive / rounds, "on" if helps else "off",
-    )  # fmt: skip
-    return helps
 
 
 @dataclass(frozen=True)
@@ -113,9 +94,9 @@ class CorrectorRecipe:
             )
             if rank() == 0:
                 corrector = Corrector(network.to(world.generator.proj_out.weight))
-                target: Literal["clean", "noisy"] = "clean" if self.kind == "light" else "noisy"
+                guidance = Guidance(target="clean" if self.kind == "light" else "noisy")
                 pairing = pair(
-                    world, corrector, Guidance(target=target) if judge(corrector, held_out, config.batch) else None
+                    world, corrector, lambda paired: verdict(paired, guidance, held_out, config.batch, False)
                 )
                 with building(out / "corrector") as folder:
                     save_corrector(corrector, world.card, {generator_id(world): pairing}, folder)

@@ -1,6 +1,7 @@
 """A world from users' own data (the paper's Appendix L)."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -14,11 +15,11 @@ from cycleworld_core.models.vocabulary import TEXT_LEN, Vocabulary, VocabularyCo
 from cycleworld_core.models.world import Card, World
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.simulators import pendulum
-from cycleworld_core.training.corrector import judge
 from cycleworld_core.training.data import Bank
 from cycleworld_core.training.datasets import Dataset, array_dataset, read_dataset
 from cycleworld_core.training.denoising import Denoising, train_denoiser
 from cycleworld_core.training.pipeline import BALLS, Network
+from cycleworld_core.training.verdict import verdict
 from cycleworld_core.training.workshop import Compute, open_workshop
 
 PAIR = 6  # latent frames
@@ -68,8 +69,8 @@ class CustomRecipe:
             r = shop.stage(
                 "corrector", self.corrector, g, lambda job: train_denoiser(job, g, training, self.corrector, True)
             )
-            helps = judge(Corrector(r), held_out, self.corrector.batch)
-            return shop.finish(replace(world, corrector=Corrector(r)), Guidance() if helps else None)
+            default = partial(verdict, guidance=Guidance(), held_out=held_out, batch=self.corrector.batch, truth=True)
+            return shop.finish(replace(world, corrector=Corrector(r)), default)
 
 
 @dataclass(frozen=True)

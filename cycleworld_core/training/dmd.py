@@ -34,19 +34,21 @@ class Noising:
         return torch.lerp(latents, self.noise, self.sigma)
 
 
-def generator_loss(
-    latents: Tensor,
-    teacher: CausalWan,
-    critic: CausalWan,
-    text: Tensor,
-    negative: Tensor,
-    weight: float,
-    noising: Noising,
-) -> Tensor:
+@dataclass(frozen=True)
+class Scorers:
+    teacher: CausalWan
+    critic: CausalWan
+    negative: Tensor
+    guidance: float
+    """The teacher's classifier-free guidance, away from the `negative` embedding."""
+
+
+def generator_loss(latents: Tensor, scorers: Scorers, text: Tensor, noising: Noising) -> Tensor:
     """Its gradient with respect to the latents is the critic's estimate minus the teacher's, normalised."""
     with torch.no_grad():
+        teacher, critic = scorers.teacher, scorers.critic
         x, t, sigma = noising(latents), noising.t, noising.sigma_of_estimate
-        real = guided(teacher, x, t, sigma, teacher.read(text), teacher.read(negative), weight)
+        real = guided(teacher, x, t, sigma, teacher.read(text), teacher.read(scorers.negative), scorers.guidance)
         fake = critic.denoise(x, t, sigma, critic.read(text))
         gradient = ((fake - real) / (latents - real).abs().mean((1, 2, 3, 4), keepdim=True)).nan_to_num()
     return 0.5 * F.mse_loss(latents, (latents - gradient).detach())

@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -92,6 +93,7 @@ class Recipe:
     ccl: SelfForcing = SelfForcing()
     baseline: bool = True
     """Also run the CCL stage at λ = 0, for the variant `baseline`."""
+    default_variant: Literal["ccl", "baseline", "untuned"] = "ccl"
     default_guidance: Guidance | None = None
     compute: Compute = Compute()
 
@@ -106,11 +108,12 @@ class Recipe:
             "The codec, generator, corrector and teacher stages train on simulated balls, and cannot tune a world.",
         )
         require(not self.wan_teacher or self.data, "This recipe needs prompts: pass --data FILE, with one per line.")
+        require(self.baseline or self.default_variant != "baseline", "The default variant is not being trained.")
         require(self.data is None or self.data.is_file(), f"There is no file {self.data}.")
         with open_workshop(out, self.compute, needs_gpu=bool(self.wan_teacher)) as shop:
             world = self._tuned_world(shop) if self.world else self._new_world(shop)
             world, variants = self._distil(shop, world)
-            return shop.finish(world, self.default_guidance, variants)
+            return shop.finish(world, lambda _: self.default_guidance, variants)
 
     def _tuned_world(self, shop: Workshop) -> World:
         world = load_world(str(self.world), device=shop.job.device)
@@ -143,9 +146,8 @@ class Recipe:
             return world, {}
         stories, source = read_stories(world, self.data), None if self.world else self.clips
         require(len(stories) > 1, "Self-forcing needs two different prompts or more.")
-        require(
-            self.wan_teacher or self.teacher.steps, "These stages need a teacher: set teacher.steps or wan_teacher."
-        )
+        taught = any(stage.steps and getattr(stage, "dmd_weight", 1) for stage in stages)
+        require(self.wan_teacher or self.teacher.steps or not taught, "Set teacher.steps, or name a wan_teacher.")
         shop.note(
             "teaching",
             {
@@ -191,10 +193,12 @@ class Recipe:
         r = force("dmd_reverse", r, self.dmd_reverse, reverse=True)
         if not self.ccl.steps:
             return replace(world, generator=g, corrector=Corrector(r)), {}
-        tuned = force("ccl", g, self.ccl)
-        baseline = force("baseline", g, replace(self.ccl, cycle_weight=0, alternate=False)) if self.baseline else g
+        variants = {"untuned": g, "ccl": force("ccl", g, self.ccl)}
+        if self.baseline:
+            variants["baseline"] = force("baseline", g, replace(self.ccl, cycle_weight=0, alternate=False))
         r = load_part(shop.job.folder / "ccl" / "corrector", CausalWan) if self.ccl.alternate else r
-        return replace(world, generator=tuned, corrector=Corrector(r), variant="ccl"), {"baseline": baseline}
+        chosen = variants.pop(self.default_variant)
+        return replace(world, generator=chosen, corrector=Corrector(r), variant=self.default_variant), variants
 
 
 @torch.no_grad()

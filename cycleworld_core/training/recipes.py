@@ -37,8 +37,21 @@ TINY = Recipe(
 BALLS = Recipe(
     codec=BallCodecTraining(20_000),
     generator=Denoising(20_000, openings=32, context_dimming=0.6),
-    corrector=Denoising(2000, pure_noise_share=0.8, context_noise=0.3, optimiser=Optimiser(lr=4e-4)),
-    default_guidance=Guidance(),
+    corrector=Denoising(1500, pure_noise_share=1.0, context_noise=1.0, optimiser=Optimiser(lr=4e-4)),
+    # A teacher of this size knows less physics than G, so the cycle loss joins the denoising loss instead of DMD.
+    ccl=SelfForcing(
+        400,
+        batch=16,
+        windows=27,
+        lora_rank=8,
+        dmd_weight=0,
+        cycle_weight=0.1,
+        cycle_scale=3,
+        anchor_weight=1,
+        anchor=Denoising(0, batch=64, openings=16, context_dimming=0.6),
+        optimiser=Optimiser(lr=2e-4, weight_decay=0, muon=False),
+    ),
+    default_variant="baseline",
     compute=Compute(compile=True),
 )
 

@@ -39,6 +39,7 @@ class SelfForcing:
     lora_rank: int = 0
     """Train adapters of this rank, on the generator and on the critic, instead of all weights."""
     dmd_weight: float = 1.0
+    """At 0 there is no teacher and no critic, and every step updates the generator."""
     cycle_weight: float = 0.0
     """λ."""
     cycle_scale: float = 1.0
@@ -61,45 +62,46 @@ class SelfForcing:
 
 
 def window_loss(
-    window: Window,
-    teacher: CausalWan,
-    critic: CausalWan,
-    text: Tensor,
-    negative: Tensor,
-    noising: dmd.Noising,
-    config: SelfForcing,
-) -> tuple[Tensor, Tensor]:
-    """Eq. 6, and its first term."""
-    matching = dmd.generator_loss(window.latents, teacher, critic, text, negative, config.guidance, noising)
-    return config.dmd_weight * matching + config.cycle_weight * config.cycle_scale * window.cycle, matching
+    window: Window, scorers: dmd.Scorers | None, text: Tensor, noising: dmd.Noising, config: SelfForcing
+) -> dict[str, Tensor]:
+    """Eq. 6 as `loss`, and its two terms."""
+    matching = dmd.generator_loss(window.latents, scorers, text, noising) if scorers else 0 * window.latents.mean()
+    total = config.dmd_weight * matching + config.cycle_weight * config.cycle_scale * window.cycle
+    return {"loss": total, "dmd": matching, "cycle": window.cycle}
 
 
 def train_self_forcing(
     job: Job, world: World, faculty: Faculty, config: SelfForcing, reverse: bool = False
 ) -> CausalWan:
     """Train the world's generator. With `reverse` it is R, whose videos are flipped back for the teacher."""
-    require(
-        faculty.source or not (config.anchor_weight or config.alternate),
-        "anchor_weight and alternate need training data.",
-    )
-    generator, critic = job.trainee(world.generator, config.lora_rank), job.trainee(faculty.critic, config.lora_rank)
-    teacher, corrector = job.frozen(faculty.teacher, sharded=True), None
-    learners = {"generator": Learner(generator, config.optimiser), "critic": Learner(critic, config.critic_optimiser)}
+    source = faculty.source
+    require(source or not (config.anchor_weight or config.alternate), "anchor_weight and alternate need training data.")
+    generator, scorers, corrector = job.trainee(world.generator, config.lora_rank), None, None
+    learners = {"generator": Learner(generator, config.optimiser)}
+    if config.dmd_weight:
+        critic, negative = (
+            job.trainee(faculty.critic, config.lora_rank),
+            embed(world, [faculty.negative] * config.batch),
+        )
+        scorers = dmd.Scorers(job.frozen(faculty.teacher, sharded=True), critic, negative, config.guidance)
+        learners["critic"] = Learner(critic, config.critic_optimiser)
     if config.cycle_weight:
         start = world.need_corrector()
-        corrector = replace(
-            start, network=job.trainee(start.network) if config.alternate else job.frozen(start.network)
-        )
+        corrector = replace(start, network=(job.trainee if config.alternate else job.frozen)(start.network))
         if config.alternate:
             learners["corrector"] = Learner(corrector.network, config.optimiser)
-    training = replace(world, generator=generator, corrector=corrector)
-    streams = Streams(
-        training, faculty.stories, config.batch, faculty.window_chunks, config.windows, seed_for(job.seed, "streams")
-    )
-    negative = embed(world, [faculty.negative] * config.batch)
 
-    def advance(slot: int, last_step: int, gradient: bool) -> tuple[Window, Tensor, dmd.Noising]:
-        window = streams.advance(slot, last_step, gradient, cycle=gradient and corrector is not None)
+    # Each has its own videos. Taking turns on one, the generator would always meet the same few windows.
+    shape = (
+        replace(world, generator=generator, corrector=corrector),
+        faculty.stories,
+        config.batch,
+        faculty.window_chunks,
+    )
+    streams = {who: Streams(*shape, config.windows, seed_for(job.seed, who)) for who in ("generator", "critic")}
+
+    def advance(who: str, slot: int, last_step: int) -> tuple[Window, Tensor, dmd.Noising]:
+        window = streams[who].advance(slot, last_step, who == "generator", cycle=who == "generator" and bool(corrector))
         window = replace(window, latents=flip(window.latents)) if reverse else window
         return window, embed(world, window.prompts), dmd.Noising.random(window.latents)
 
@@ -109,29 +111,28 @@ def train_self_forcing(
 
         def generator_loss(slot: int) -> Tensor:
             with job.autocast():
-                window, text, noising = advance(slot, first, gradient=True)
-                total, matching = window_loss(window, teacher, critic, text, negative, noising, config)
-            figures.update(dmd=matching.detach(), cycle=window.cycle.detach())
-            if faculty.source and config.anchor_weight:
-                total = total + config.anchor_weight * pair_loss(
-                    job, generator, faculty.source, config.anchor, reverse
-                )(step)
-            return total
+                window, text, noising = advance("generator", slot, first)
+                figures.update(window_loss(window, scorers, text, noising, config))
+            if not (source and config.anchor_weight):
+                return figures["loss"]
+            figures["anchor"] = pair_loss(job, generator, source, config.anchor, reverse)(step)
+            return figures["loss"] + config.anchor_weight * figures["anchor"]
 
         def critic_loss(slot: int) -> Tensor:
             with job.autocast():
-                window, text, noising = advance(slot, second, gradient=False)
+                window, text, noising = advance("critic", slot, second)
                 return dmd.critic_loss(window.latents, critic, text, noising)
 
-        if step % config.critic_updates == 0:
+        if not scorers or step % config.critic_updates == 0:
             figures["loss"] = learners["generator"].learn(generator_loss, progress)
-            if corrector and config.alternate and faculty.source:
-                own = pair_loss(job, corrector.network, faculty.source, config.anchor, reverse=True)
+            if corrector and config.alternate and source:
+                own = pair_loss(job, corrector.network, source, config.anchor, reverse=True)
                 figures["corrector"] = learners["corrector"].learn(lambda slot: own(step), progress)
-        figures["critic"] = learners["critic"].learn(critic_loss, progress)
+        if scorers:
+            figures["critic"] = learners["critic"].learn(critic_loss, progress)
         return figures
 
-    parts: dict[str, Stateful] = {**learners, "streams": streams}
+    parts: dict[str, Stateful] = {**learners, **{f"{who}'s videos": each for who, each in streams.items()}}
     fit(job, config.steps, parts, update)
     if corrector and config.alternate:
         trained = job.result(corrector.network, start.network)

@@ -29,6 +29,8 @@ from cycleworld_core.worlds.parts import Part, load_part, save_part
 from cycleworld_core.worlds.saving import building, generator_id, save_corrector, save_world
 
 FORMAT = 1
+Default = Callable[[World], Guidance | None]
+"""Chooses the default guidance, given the finished world."""
 MARKER, SETTINGS = "training.json", "settings.json"
 
 
@@ -105,7 +107,7 @@ class Workshop:
             chunks = generate(world, Timeline({0: world.card.examples[0]}))
             write_video(path, (chunk.frames for chunk in chunks), world.card.size, world.card.fps)
 
-    def finish(self, world: World, default: Guidance | None, variants: Mapping[str, CausalWan] | None = None) -> Path:
+    def finish(self, world: World, default: Default, variants: Mapping[str, CausalWan] | None = None) -> Path:
         """Write the world, and measure the step scales with the weights as they were stored."""
         target = self.job.folder / "world"
         dtype = torch.bfloat16 if world.card.needs_gpu else torch.float16
@@ -120,11 +122,13 @@ class Workshop:
         return target
 
 
-def pair(world: World, corrector: Corrector, default: Guidance | None) -> Pairing:
+def pair(world: World, corrector: Corrector, default: Default) -> Pairing:
     network = copy.deepcopy(corrector.network).to(world.generator.proj_out.weight)
     network.recompute = world.generator.recompute
-    scales = measure_scales(replace(world, corrector=replace(corrector, network=network)))
-    return Pairing(scales, default and asdict(default))  # type: ignore[arg-type]
+    corrector = replace(corrector, network=network)
+    pairing = Pairing(measure_scales(replace(world, corrector=corrector)))
+    guidance = default(replace(world, corrector=replace(corrector, pairing=pairing)))
+    return replace(pairing, default=asdict(guidance) if guidance else None)
 
 
 @contextmanager
@@ -146,7 +150,11 @@ def open_workshop(out: Path, compute: Compute, needs_gpu: bool) -> Iterator[Work
             able = device.type == "cuda" or (device.type == "cpu" and torch.cpu._is_avx512_bf16_supported())
             precision = "bfloat16" if able else "float32"
         job = Job(out, compute.seed, str(device), precision, compute.compile, compute.recompute, compute.save_every)
-        yield Workshop(job, {"seed": compute.seed})
+        torch.set_flush_denormal(True)  # They make a CPU several times slower.
+        try:
+            yield Workshop(job, {"seed": compute.seed})
+        finally:
+            torch.set_flush_denormal(False)
 
 
 def _flat(prefix: str, value: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A world's parts on disk, in diffusers' layout: a folder with a config.json and one safetensors file."""
 
 import hashlib
+import shutil
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
@@ -37,6 +38,8 @@ def save_part(part: Any, folder: Path, dtype: torch.dtype | None = None) -> None
             save_file({key: x.to("cpu", dtype, copy=True).contiguous() for key, x in state.items()}, partial)
     name = next(kind.__name__ for kind in type(part).__mro__ if kind.__name__ in CLASSES)
     write_json(folder / "config.json", {"_class_name": name, **asdict(part.config)})
+    if state:  # safetensors makes its file private, whatever the umask says.
+        shutil.copymode(folder / "config.json", folder / WEIGHTS)
 
 
 def load_part(folder: Path, role: type[Part], dtype: torch.dtype = torch.float32, device: Any = "cpu") -> Part:

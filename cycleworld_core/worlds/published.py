@@ -22,7 +22,7 @@ from cycleworld_core.worlds.parts import assign, save_part
 from cycleworld_core.worlds.saving import building, save_world
 
 WAN = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
-TAEHV = "https://raw.githubusercontent.com/madebyollin/taehv/1f14a56/taew2_1.pth"
+TAEHV = "https://raw.githubusercontent.com/madebyollin/taehv/1f14a568f24bf8811e0a0ac601613e04fc1581e8/taew2_1.pth"
 SAMPLERS = {
     "longlive": Sampler(),
     "self-forcing": Sampler(context_frames=21, sink_frames=0),

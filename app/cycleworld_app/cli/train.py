@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 import tyro
 
 from cycleworld_app.cli.parser import Parser, size
@@ -31,7 +30,6 @@ def train(args: Namespace) -> None:
     require(known.out, "Name the folder to train in: --out DIR.")
     if known.device:
         recipe = replace(recipe, compute=replace(recipe.compute, device=known.device))
-    torch.set_flush_denormal(True)  # They make a CPU several times slower.
     result = recipe.train(known.out)
     if os.environ.get("RANK", "0") == "0":
         use = ["--world", result]

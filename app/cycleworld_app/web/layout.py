@@ -180,7 +180,7 @@ class Layout:
             self.width = gr.Number(world.card.size[0], label="Width", info="Pixels", min_width=90)
             self.height = gr.Number(world.card.size[1], label="Height", info="Pixels", min_width=90)
         with gr.Row():
-            self.start = gr.File(label="Start from a picture or clip", height=140)
+            self.start = gr.File(label="Start from a picture or clip", height=140, elem_id="start")
             self.lora = gr.File(label="LoRA to merge into the generator", height=140)
 
     def _files(self) -> None:

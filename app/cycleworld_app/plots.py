@@ -32,7 +32,7 @@ def styled(traces: Sequence[Any], x: Mapping[str, Any], y: Mapping[str, Any], **
         "font": {"color": GREY, "family": "system-ui, sans-serif"},
         "margin": {"l": 8, "r": 8, "t": 8, "b": 8},
         "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
-        "height": 300,
+        "height": 270,
     }
     return go.Figure(list(traces), {**base, "xaxis": {**axis, **x}, "yaxis": {**axis, **y}, **layout})
 
@@ -77,6 +77,7 @@ def discrepancy_chart(
             "tickformat": ".2~g",
             "minorloglabels": "complete",
             "nticks": 6,
+            "range": None if any(len(c) > 1 for c in (parent, *named.values())) else [-3, 0],
         },
         yaxis2={"overlaying": "y", "range": [0, 1], "visible": False},
         annotations=labels,

@@ -93,7 +93,12 @@ class Playground(w.VBox):
         figure = discrepancy_chart(self.session.sides[0].history, self.session.timeline.seconds)
         with self.chart.batch_update():
             self.chart.update(data=figure.data, overwrite=True)
-            self.chart.layout.update(annotations=figure.layout.annotations, xaxis=figure.layout.xaxis, overwrite=True)
+            self.chart.layout.update(
+                annotations=figure.layout.annotations,
+                xaxis=figure.layout.xaxis,
+                yaxis=figure.layout.yaxis,
+                overwrite=True,
+            )
         self.status.value = escape(f"{chunk.start_seconds:.2f} s: {chunk.text}")
         return chunk
 

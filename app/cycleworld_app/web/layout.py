@@ -30,7 +30,7 @@ EXPORTS = {
     "Timeline": "timeline.json",
     "Whole run": "run.zip",
 }
-PULLS = ("gravity pulls down", "gravity pulls up", "gravity pulls left", "gravity pulls right", "no gravity")
+PULLS = {way: f"gravity pulls {way}" for way in ("down", "up", "left", "right")} | {"float": "no gravity"}
 
 
 def resource(name: str) -> str:
@@ -89,7 +89,7 @@ class Layout:
             placeholder="Type a prompt while it plays, and press Enter",
         )  # fmt: skip
         with gr.Row(visible=views.has_physics(world)) as self.pull_row:
-            self.pulls = [gr.Button(text.removeprefix("gravity pulls "), size="sm", min_width=50) for text in PULLS]
+            self.pulls = [gr.Button(label, size="sm", min_width=40) for label in PULLS]
         self.heard = gr.HTML(views.about(world), elem_id="heard")
 
     def _guidance(self, world: World, guidance: Guidance | None) -> None:
@@ -152,11 +152,12 @@ class Layout:
         self.branch = gr.Button("Branch", variant="primary")
 
     def _cycle(self) -> None:
-        with gr.Row(equal_height=True):
-            self.inspect_at = gr.Number(1, label="Chunk to inspect", info="The player shows each chunk's number.")
-            self.inspect = gr.Button("Show its cycle", variant="primary")
+        self.inspect_at = gr.Number(1, label="Chunk to inspect", info="The player shows each chunk's number.")
+        self.inspect = gr.Button("Show its cycle", variant="primary")
         gr.Markdown("Top: the chunk before it. Middle: that chunk, predicted backwards. Bottom: where they differ.")
-        self.sheet = gr.Image(show_label=False, interactive=False, format="png", elem_id="sheet")
+        self.sheet = gr.Image(
+            show_label=False, interactive=False, format="png", buttons=["download", "fullscreen"], elem_id="sheet"
+        )
         self.steps = gr.Plot(show_label=False, elem_id="steps")
 
     def _disturb(self) -> None:

@@ -108,7 +108,7 @@ def _wire(ui: layout.Layout, actions: Actions, tabs: Tabs) -> None:
     on([ui.player.halt], actions.wrap_up, set(), {ui.report, ui.download}, "files", trigger_mode="always_last")
     spoken = {ui.heard, ui.live, ui.player}
     on([ui.live.submit], actions.say, {ui.live}, spoken, "light")
-    for button, prompt in zip(ui.pulls, layout.PULLS, strict=True):
+    for button, prompt in zip(ui.pulls, layout.PULLS.values(), strict=True):
         on([button.click], partial(actions.say, prompt=prompt), set(), spoken, "light")
     on(
         [each.change for each in plan],

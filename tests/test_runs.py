@@ -192,3 +192,10 @@ def test_the_other_commands_print_json(cli, tmp_path):
 def test_help_and_the_list_of_worlds_do_not_import_torch():
     code = "import sys; from cycleworld_app.cli import main; main(['worlds']); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], env=ENVIRONMENT, capture_output=True).returncode == 0
+
+
+def test_a_run_of_format_1_opens_whole():
+    run = cw.Run.load(ROOT / "tests" / "stored" / "run-1")
+    assert run.timeline == cw.Timeline({0: "a red ball", 0.75: "gravity pulls up"}, 1.5)
+    assert run.chunks[1].guidance == cw.Guidance(5) and run.discrepancies[1] > 0
+    assert run.latents.shape == (1, 6, 4, 12, 12) and len(list(run.pictures())) == 24

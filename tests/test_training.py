@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -27,6 +28,7 @@ from support import (
     ENVIRONMENT,
     RED,
     REFERENCE,
+    ROOT,
     close,
     random_network,
     random_world,
@@ -324,3 +326,9 @@ def test_a_corrector_is_fitted_for_a_generator_and_refused_by_a_stranger(cli, tm
     assert list(cw.generate(world, cw.Timeline({0: RED}, 1.5), guidance=cw.Guidance()))[1].discrepancy > 0
     with pytest.raises(cw.Refusal, match="another codec"):
         cw.load_world(tiny / "world", corrector=tmp_path / "corrector")
+
+
+def test_a_checkpoint_of_format_1_resumes(tmp_path):
+    (tmp_path / "stage").mkdir()
+    shutil.copy(ROOT / "tests" / "stored" / "checkpoint-1.pt", tmp_path / "stage" / "checkpoint.pt")
+    close(fit_line(tmp_path / "stage", 6, poison=0), fit_line(tmp_path / "new" / "stage", 6), 1e-5)

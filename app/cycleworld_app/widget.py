@@ -34,7 +34,7 @@ class Playground(w.VBox):
         self.prompts = w.Textarea(
             "\n".join(world.card.examples[:4]), description="Prompts", rows=4, layout={"width": "95%"}
         )
-        self.every = w.FloatText(switch_every, description="Switch every")
+        self.every = w.FloatText(switch_every, description="Switch, s")
         self.seconds, self.seed = w.FloatText(seconds, description="Seconds"), w.IntText(seed, description="Seed")
         self.live = w.Text(description="Live prompt", placeholder="Type, then press Enter", continuous_update=False)
         self.cgi = w.Checkbox(default is not None, description="CGI", disabled=world.corrector is None)
@@ -92,13 +92,10 @@ class Playground(w.VBox):
             (chunk,) = self.session.advance(self.guidance)
         figure = discrepancy_chart(self.session.sides[0].history, self.session.timeline.seconds)
         with self.chart.batch_update():
-            self.chart.update(data=figure.data, overwrite=True)
-            self.chart.layout.update(
-                annotations=figure.layout.annotations,
-                xaxis=figure.layout.xaxis,
-                yaxis=figure.layout.yaxis,
-                overwrite=True,
-            )
+            for shown, trace in zip(self.chart.data, figure.data, strict=True):
+                shown.update(x=trace.x, y=trace.y, customdata=trace.customdata, marker_symbol=trace.marker.symbol)
+            self.chart.layout.annotations = figure.layout.annotations
+            self.chart.update_layout(xaxis_range=figure.layout.xaxis.range, yaxis_autorange=bool(chunk.index))
         self.status.value = escape(f"{chunk.start_seconds:.2f} s: {chunk.text}")
         return chunk
 

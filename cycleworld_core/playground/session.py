@@ -1,5 +1,6 @@
 """One user's video: steer it while it grows, compare it with another setting, branch it, save it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -187,7 +188,7 @@ class Session:
         """By the ending: .mp4 or .gif (all sides), .csv (discrepancies), .json (timeline) or .zip (the run)."""
         require(self.made, "There is nothing to save yet. Play a video first.")
         card = self.world.card
-        chunks = (np.concatenate(self.frames(i)[::-1], 2) for i in range(self.made))
+        chunks = (side_by_side(self.frames(i)) for i in range(self.made))
         match path.suffix:
             case ".mp4":
                 write_video(path, chunks, (card.size[0] * len(self.sides), card.size[1]), card.fps)
@@ -203,6 +204,14 @@ class Session:
             case _:
                 raise Refusal(f"Cannot save {path.name}. The ending must be .mp4, .gif, .csv, .json or .zip.")
         return path
+
+
+def side_by_side(sides: Sequence[NDArray[np.uint8]]) -> NDArray[np.uint8]:
+    """The rival goes on the left, and a grey line marks where its picture ends."""
+    frames, width = np.concatenate(sides[::-1], 2), sides[0].shape[2]
+    if len(sides) > 1:
+        frames[:, :, width - 1 : width + 1] = 128
+    return frames
 
 
 def _room_for_two(world: World) -> bool:

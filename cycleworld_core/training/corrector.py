@@ -73,7 +73,7 @@ class CorrectorRecipe:
             return {"latents": rollout.latents, "text": embed(world, texts)}
 
         with open_workshop(out, replace(self.compute, recompute=self.compute.recompute or large), large) as shop:
-            world.generator.to(shop.job.device)
+            world.generator.to(shop.job.device).fuse()
             light = world.generator.config.light()
             start = shop.fresh("fitting", lambda: CausalWan(light)) if self.kind == "light" else world.generator
             source = {

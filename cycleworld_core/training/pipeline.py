@@ -26,6 +26,8 @@ from cycleworld_core.training.prompts import read_stories
 from cycleworld_core.training.self_forcing import SelfForcing, train_self_forcing
 from cycleworld_core.training.teacher import Faculty, Teaching, load_wan, train_teacher
 from cycleworld_core.training.workshop import Compute, Workshop, open_workshop
+from cycleworld_core.worlds import catalogue
+from cycleworld_core.worlds.devices import choose_dtype
 from cycleworld_core.worlds.loading import load_world
 from cycleworld_core.worlds.parts import load_part, part_hash
 
@@ -116,8 +118,10 @@ class Recipe:
             return shop.finish(world, lambda _: self.default_guidance, variants)
 
     def _tuned_world(self, shop: Workshop) -> World:
-        world = load_world(str(self.world), device=shop.job.device)
-        world.generator.cpu()  # Stages put their own copies on the device.
+        # On the CPU, since the stages put their own copies on the device and need all of its memory.
+        world = load_world(str(self.world), device="cpu", decoder="full")
+        world.generator.to(choose_dtype(torch.device(shop.job.device), world.card.needs_gpu))
+        shop.inherited += folder.glob("fast_codec") if (folder := catalogue.find(str(self.world))) else []
         shop.note("world", dict(world.hashes))
         return replace(world, card=replace(world.card, name=f"{world.card.name}-tuned"))
 

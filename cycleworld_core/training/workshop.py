@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, is_dataclass, replace
@@ -23,6 +24,7 @@ from cycleworld_core.sampling.calibration import measure_scales
 from cycleworld_core.sampling.generation import generate
 from cycleworld_core.sampling.timeline import Timeline
 from cycleworld_core.training.job import Job
+from cycleworld_core.worlds.acceleration import can_compile
 from cycleworld_core.worlds.devices import choose_device
 from cycleworld_core.worlds.loading import load_world
 from cycleworld_core.worlds.parts import Part, load_part, save_part
@@ -54,6 +56,8 @@ class Workshop:
     job: Job
     settings: dict[str, Any] = field(default_factory=dict)
     """Of every stage so far, since each stage depends on those before it."""
+    inherited: list[Path] = field(default_factory=list)
+    """Parts that the finished world takes over from the one that it was tuned from."""
 
     def enter(self, name: str, settings: object) -> Job:
         """Refuse a stage's folder if it was begun under other settings."""
@@ -114,6 +118,8 @@ class Workshop:
         if rank() == 0:
             with building(target) as folder:
                 save_world(world, folder, dtype, variants)
+                for part in self.inherited:
+                    shutil.copytree(part, folder / part.name)
                 if world.corrector:
                     stored = (load_world(folder, variant=v, device=self.job.device) for v in (None, *(variants or ())))
                     pairings = {generator_id(each): pair(each, world.corrector, default) for each in stored}
@@ -149,7 +155,8 @@ def open_workshop(out: Path, compute: Compute, needs_gpu: bool) -> Iterator[Work
         if precision == "auto":
             able = device.type == "cuda" or (device.type == "cpu" and torch.cpu._is_avx512_bf16_supported())
             precision = "bfloat16" if able else "float32"
-        job = Job(out, compute.seed, str(device), precision, compute.compile, compute.recompute, compute.save_every)
+        compiling = compute.compile and can_compile(device)
+        job = Job(out, compute.seed, str(device), precision, compiling, compute.recompute, compute.save_every)
         torch.set_flush_denormal(True)  # They make a CPU several times slower.
         try:
             yield Workshop(job, {"seed": compute.seed})

@@ -29,7 +29,7 @@ def accelerate(world: World, compile: bool = False) -> None:
             network.recompute = free < ROOM_FOR_ACTIVATIONS * width * height / (832 * 480)
     for network in networks(world):
         network.fuse()
-    if compile and _can_compile(world.device):
+    if compile and can_compile(world.device):
         for network in networks(world):
             compile_blocks(network)
 
@@ -45,7 +45,7 @@ def compile_blocks(network: CausalWan, backend: str = "inductor") -> None:
     network.compiled = True
 
 
-def _can_compile(device: torch.device) -> bool:
+def can_compile(device: torch.device) -> bool:
     try:
         torch.compile(lambda x: x + 1)(torch.zeros(1, device=device))
     except Exception as error:  # Each back end fails in its own way.

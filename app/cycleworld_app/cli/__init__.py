@@ -12,6 +12,7 @@ from cycleworld_core.errors import Refusal, explain
 
 def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # Windows pipes lack Greek.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Close the files as after Ctrl-C.
     try:
         args = build_parser().parse_args(arguments)

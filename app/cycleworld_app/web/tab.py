@@ -17,7 +17,7 @@ from plotly.graph_objects import Figure
 from cycleworld_app.plots import discrepancy_chart, jpeg
 from cycleworld_core.errors import Refusal
 from cycleworld_core.io.run import Run
-from cycleworld_core.playground.session import Session
+from cycleworld_core.playground.session import Session, side_by_side
 from cycleworld_core.sampling.chunk import Chunk
 
 Message = dict[str, Any]
@@ -26,8 +26,7 @@ _serial = count(1)
 
 
 def packed(chunk: Chunk, sides: Sequence[NDArray[np.uint8]]) -> Message:
-    """The rival goes on the left."""
-    frames = np.concatenate(sides[::-1], 2)
+    frames = side_by_side(sides)
     sheet = base64.b64encode(jpeg(frames.reshape(-1, *frames.shape[2:]))).decode()
     return {"index": chunk.index, "count": len(frames), "text": chunk.text, "jpeg": sheet}
 

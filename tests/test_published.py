@@ -64,6 +64,12 @@ def hub(files, monkeypatch):
     return asked
 
 
+def add_small(cli, name):
+    cli("worlds", "add", name)
+    card = catalogue.find(name) / "world.json"
+    card.write_text(json.dumps({**json.loads(card.read_text()), "size": [32, 16]}))
+
+
 def add(cli, files, name, generator, *options, **expectation):
     return cli(
         "worlds",
@@ -144,9 +150,7 @@ def test_a_branch_and_a_start_clip_replay_the_decoder(hub, tmp_path, decoder):
 
 
 def test_a_corrector_plugs_into_another_generator_of_the_family(cli, hub, tmp_path):
-    cli("worlds", "add", "self-forcing")
-    card = catalogue.find("self-forcing") / "world.json"
-    card.write_text(json.dumps({**json.loads(card.read_text()), "size": [32, 16]}))
+    add_small(cli, "self-forcing")
     cli(
         "train",
         "corrector",
@@ -180,9 +184,7 @@ def test_a_corrector_plugs_into_another_generator_of_the_family(cli, hub, tmp_pa
 
 
 def test_the_paper_recipe_runs_on_tiny_files(cli, hub, files, tmp_path):
-    cli("worlds", "add", "longlive")
-    card = catalogue.find("longlive") / "world.json"
-    card.write_text(json.dumps({**json.loads(card.read_text()), "size": [32, 16]}))
+    add_small(cli, "longlive")
     (tmp_path / "prompts.txt").write_text("a kite\na gull\n")
     options = "--window-chunks 2 --ode-pairs.pairs 1 --ode-pairs.solver-steps 2 --ode-reverse.steps 1 "
     options += "--dmd-reverse.steps 1 --ccl.steps 2 --ccl.lora-rank 2"

@@ -50,7 +50,8 @@ class CausalBlock(WanTransformerBlock):
 
     def project(self, h: Tensor, modulation: Sequence[Tensor], rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         """Self-attention's queries, keys and values."""
-        x, own = modulate(h, *modulation, eps=self.eps), self.attn1
+        (shift, gain), own = modulation, self.attn1
+        x = modulate(h, shift, gain, self.eps)
         if self.fused and not self.training:
             weight, bias, norms = self.fused
             qkv = F.linear(x, weight, bias).unflatten(-1, (3, -1))

@@ -15,6 +15,7 @@ from support import RED, close, random_world
 SAMPLERS = {
     "sink": Sampler(),
     "moving sink": Sampler(global_sink=False),
+    "only a sink": Sampler(context_frames=6),
     "no sink": Sampler(context_frames=9, sink_frames=0),
     "wide sink": Sampler(context_frames=12, sink_frames=6),
     "fresh": Sampler(context_frames=9, sink_frames=0, fresh_context=True),
@@ -129,6 +130,7 @@ def test_the_documented_chunk(balls):
         (lambda w: cw.Rollout(w).step(RED, cw.Guidance(window=(1, 5))), "4 denoising steps"),
         (lambda w: cw.Rollout(replace(w, corrector=None)).step(RED, cw.Guidance()), "train corrector"),
         (lambda w: cw.Rollout(w, start=torch.zeros(1, 2, 4, 12, 12)), "multiple of 3"),
+        (lambda w: cw.Rollout(w, noise=torch.zeros(1, 4, 1, 3, 4, 12, 12)).step(RED), "step 5 of chunk 0"),
         (lambda w: cw.Rollout(w).branch(1), "at must"),
         (lambda w: cw.generate(w, RED), "Timeline"),
     ],

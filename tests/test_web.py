@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
+from safetensors.torch import save_file
 
 import cycleworld_core as cw
 from cycleworld_app.web.server import FORGET_AFTER, Tabs, serve
@@ -288,3 +289,38 @@ def test_a_forgotten_tab_is_removed_with_its_files():
     old.used -= FORGET_AFTER + 1
     tabs.get("new")
     assert list(tabs.open) == ["new"] and not old.folder.exists()
+
+
+def test_an_opened_run_repeats_even_with_settings_that_the_page_lacks(visit, tmp_path, balls):
+    rollout = cw.Rollout(balls, 4)
+    for guidance in (None, cw.Guidance(3), cw.Guidance(scale=2.0)):
+        rollout.step(RED, guidance)
+    cw.Run.save(tmp_path, rollout)
+    v = visit()
+    v.open("Files")
+    v.page.locator("#run input[type=file]").set_input_files(list(tmp_path.iterdir()))
+    v.ended()
+    opened = v.history
+    v.open("Branch")
+    v.fill("Branch at chunk", 0)
+    v.click("Branch")
+    expect(v.page.locator("#chart .legend")).to_contain_text("before the branch")
+    v.ended()
+    assert v.history is not opened and [c.guidance for c in v.history] == [c.guidance for c in rollout.history]
+
+
+def test_variants_compare_under_an_uploaded_lora(visit, tmp_path):
+    name = "base_model.model.blocks.0.attn1.to_q"
+    tensors = {f"{name}.lora_A.weight": torch.zeros(2, 128), f"{name}.lora_B.weight": torch.zeros(128, 2)}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"r": 2, "lora_alpha": 2}')
+    v = visit()
+    v.play(button=None)
+    v.open("World")
+    v.page.locator("#lora input[type=file]").set_input_files(list(tmp_path.iterdir()))
+    expect(v.page.locator("#lora a[download]")).to_have_count(2)
+    v.open("Compare")
+    v.page.get_by_role("radio", name="another variant").check()
+    v.click("Play side by side")
+    expect(v.page.locator("#player .labels span")).to_have_text(["ccl, CGI, η = 10", "baseline, CGI, η = 10"])
+    assert all("lora" in side.world.hashes for side in v.tabs.open[v.key].session.sides)

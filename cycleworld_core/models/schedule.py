@@ -42,9 +42,10 @@ class Sampler:
             falling = steps and list(steps) == sorted(steps, reverse=True) and 0 < steps[-1] <= steps[0] <= 1000
             require(falling, f"Timesteps must fall from at most 1000 to above 0, not {steps}.")
         chunk, context, sink = self.chunk_frames, self.context_frames, self.sink_frames
+        least = max(sink, chunk) + chunk
         require(
-            chunk > 0 and context % chunk == sink % chunk == 0 and context >= sink + 2 * chunk,
-            f"The context must be a multiple of {chunk} latent frames and at least {sink + 2 * chunk}, not {context}.",
+            chunk > 0 and context % chunk == sink % chunk == 0 and context >= least,
+            f"The context must be a multiple of {chunk} latent frames and at least {least}, not {context}.",
         )
 
     def steps(self, opening: bool = False) -> list[tuple[float, float]]:

@@ -64,7 +64,8 @@ class Session:
     _disturbances: dict[int, Disturbance] = field(default_factory=dict)
     _settings: list[Guide | None] = field(default_factory=list)
     """The guidance that each chunk had in the parent. Emptied once the user changes it."""
-    _controls: Guide | None = None
+    controls: Guide | None = None
+    """The guidance that the user last asked for."""
 
     @classmethod
     def begin(
@@ -81,7 +82,7 @@ class Session:
     def open(cls, run: Run, world: World) -> "Session":
         """A saved run, to extend, branch or repeat."""
         disturbances = {chunk.index: chunk.disturbance for chunk in run.chunks if chunk.disturbance}
-        return cls([run.rollout(world)], run.timeline, _disturbances=disturbances, _controls=run.chunks[-1].guidance)
+        return cls([run.rollout(world)], run.timeline, _disturbances=disturbances, controls=run.chunks[-1].guidance)
 
     @property
     def world(self) -> World:
@@ -98,15 +99,15 @@ class Session:
 
     @property
     def labels(self) -> list[str]:
-        guides = [self._controls, *([self.rival.guidance(self._controls)] if self.rival else [])]
+        guides = [self.controls, *([self.rival.guidance(self.controls)] if self.rival else [])]
         variants = self.rival and self.rival.world
         return [f"{s.world.variant}, " * bool(variants) + describe(g) for s, g in zip(self.sides, guides, strict=True)]
 
     def advance(self, guidance: Guide | None) -> list[Chunk]:
         """Make the next chunk on every side. If the sides take turns, the list is empty until both have it."""
         require(not self.finished, "The video has reached its end. Make it longer to go on.")
-        if guidance != self._controls:
-            self._controls, self._settings = guidance, []
+        if guidance != self.controls:
+            self.controls, self._settings = guidance, []
         (main, *others), made = self.sides, []
         if len(main) < self.timeline.chunks(self.world) and (self.in_turn or len(main) == self.made):
             guide = self._settings[len(main)] if len(main) < len(self._settings) else guidance

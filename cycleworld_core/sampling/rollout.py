@@ -199,7 +199,11 @@ class Rollout:
         if self.given_noise is None:
             return self.noise("denoise", step)
         made = len(self._conditions)
-        require(made < len(self.given_noise), f"The given noise covers only {made} chunks.")
+        chunks, steps, *shape = self.given_noise.shape
+        require(
+            made < chunks and step <= steps and shape == [len(self.seeds), *self.world.chunk_shape],
+            f"The given noise has no {[len(self.seeds), *self.world.chunk_shape]} for step {step} of chunk {made}.",
+        )
         return self.given_noise[made, step - 1].to(self.world.device)
 
     @torch.no_grad()

@@ -41,7 +41,9 @@ def read_lora(path: Path) -> Lora:
 def _scale(file: Path) -> float:
     settings = {}
     if file.name == ADAPTER:
-        settings = read_json(file.with_name("adapter_config.json"))
+        config = file.with_name("adapter_config.json")
+        require(config.is_file(), f"{file.name} needs its adapter_config.json, which holds its strength.")
+        settings = read_json(config)
     elif file.suffix == ".safetensors":
         with safe_open(file, "pt") as opened:
             stored = json.loads((opened.metadata() or {}).get("lora_adapter_metadata", "{}"))

@@ -20,6 +20,7 @@ from cycleworld_core.io.start import read_start
 from cycleworld_core.models.world import World
 from cycleworld_core.playground.session import Rival, Session
 from cycleworld_core.playground.slots import Slots
+from cycleworld_core.randomness import seed_for
 from cycleworld_core.sampling.disturbance import Disturbance
 from cycleworld_core.sampling.inspection import inspect_chunk
 from cycleworld_core.sampling.timeline import Timeline
@@ -36,10 +37,10 @@ class Actions:
     # Playing
 
     def play(self, tab: Tab, v: Values) -> Changes:
-        ui, world = self.ui, self._world(v)
+        ui, world = self.ui, self._world(tab, v)
         check_guidance(world, self._guidance(v))
         start = read_start(world, v[ui.start]) if v[ui.start] else None
-        tab.show(Session.begin(world, self._timeline(v), _whole(v[ui.seed]), start, self._rival(v, world)))
+        tab.show(Session.begin(world, self._timeline(v), _whole(v[ui.seed]), start, self._rival(tab, v, world)))
         return {ui.report: "", ui.download: gr.update(value=None, interactive=False), **self._advance(tab, v, 0)}
 
     def pull(self, tab: Tab, v: Values) -> Changes:
@@ -192,7 +193,7 @@ class Actions:
         }
         try:
             session = Session.open(
-                run, self.shelf.get(run.origin.world, run.origin.variant, run.origin.size, v[ui.lora])
+                run, self.shelf.get(run.origin.world, run.origin.variant, run.origin.size, _lora(tab, v[ui.lora]))
             )
         except Refusal as error:
             tab.show(None, run, note=str(error))
@@ -200,6 +201,9 @@ class Actions:
             tab.show(session)
             last = run.chunks[-1].guidance
             changes |= self._controls(session.world, last if isinstance(last, Guidance) else None)
+            # What the controls now give is no change by the user, even where they cannot show all of a setting.
+            shown = {key: x.get("value") if isinstance(x, dict) else x for key, x in changes.items()}
+            session.controls = self._guidance(shown)
         return changes | {ui.report: "", ui.player: tab.message(tab.backlog(0)), ui.chart: tab.chart()}
 
     def _export(self, tab: Tab, name: str) -> str:
@@ -207,10 +211,10 @@ class Actions:
 
     # From the controls' values to the core's types, and back
 
-    def _world(self, v: Values, variant: str | None = None) -> World:
+    def _world(self, tab: Tab, v: Values, variant: str | None = None) -> World:
         ui = self.ui
         return self.shelf.get(
-            v[ui.world], variant or v[ui.variant], (_whole(v[ui.width]), _whole(v[ui.height])), v[ui.lora]
+            v[ui.world], variant or v[ui.variant], (_whole(v[ui.width]), _whole(v[ui.height])), _lora(tab, v[ui.lora])
         )
 
     def _timeline(self, v: Values) -> Timeline:
@@ -222,14 +226,14 @@ class Actions:
         window = _whole(v[ui.first]), _whole(v[ui.last])
         return Guidance(v[ui.eta], _whole(v[ui.k]), window, v[ui.target], self.scale) if v[ui.cgi] else None
 
-    def _rival(self, v: Values, world: World) -> Rival | None:
+    def _rival(self, tab: Tab, v: Values, world: World) -> Rival | None:
         match v[self.ui.rival]:
             case layout.CGI_OFF | layout.OTHER_ETA as choice:
                 world.need_corrector()
                 return Rival(eta=0 if choice == layout.CGI_OFF else v[self.ui.rival_eta])
             case layout.OTHER_VARIANT:
                 require(v[self.ui.rival_variant] != world.variant, f"Both sides would be the variant {world.variant}.")
-                return Rival(world=self._world(v, v[self.ui.rival_variant]))
+                return Rival(world=self._world(tab, v, v[self.ui.rival_variant]))
         return None
 
     def _controls(self, world: World, guidance: Guidance | None) -> Changes:
@@ -250,6 +254,17 @@ class Actions:
             ui.heard: views.about(world),
             ui.pull_row: gr.update(visible=views.has_physics(world)),
         }
+
+
+def _lora(tab: Tab, files: list[str] | None) -> str | None:
+    """Uploads land in separate folders, and peft's weights need their config beside them."""
+    if len(files or ()) < 2:
+        return files[0] if files else None
+    folder = tab.folder / f"lora-{seed_for(files):x}"
+    folder.mkdir(exist_ok=True)
+    for file in files or ():
+        shutil.copy(file, folder)
+    return str(folder)
 
 
 def _whole(number: Any) -> Any:

@@ -182,7 +182,9 @@ class Layout:
             self.height = gr.Number(world.card.size[1], label="Height", info="Pixels", min_width=90)
         with gr.Row():
             self.start = gr.File(label="Start from a picture or clip", height=140, elem_id="start")
-            self.lora = gr.File(label="LoRA to merge into the generator", height=140)
+            self.lora = gr.File(
+                label="LoRA: one file, or peft's two", file_count="multiple", height=140, elem_id="lora"
+            )
 
     def _files(self) -> None:
         with gr.Row():

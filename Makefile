@@ -7,7 +7,7 @@ run: .venv/.installed
 	$(BIN)/python app/launch.py
 
 test: .venv/.developing
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 check: .venv/.developing
 	$(BIN)/ruff check .

@@ -62,7 +62,10 @@ class Visitor:
         self.page.get_by_role("tab", name=name).click()
 
     def fill(self, label, value):
-        self.page.get_by_label(re.compile(f"^\\s*{label}")).first.fill(str(value))
+        box = self.page.get_by_label(re.compile(f"^\\s*{label}")).first
+        box.click()
+        box.fill(str(value))
+        expect(box).to_have_value(str(value))
 
     def play(self, prompts=RED, seconds=3, seed=0, button="Play"):
         self.open("Prompts")

@@ -59,20 +59,20 @@ class Layout:
                 self.chart = gr.Plot(discrepancy_chart([], example(world)[1]), show_label=False, elem_id="chart")
                 self._guidance(world, guidance)
         self.report = gr.HTML(elem_id="report")
-        with gr.Tabs():
-            with gr.Tab("Prompts"):
+        with gr.Tabs():  # Rendered at once: a tab that mounts late can lose its first input.
+            with gr.Tab("Prompts", render_children=True):
                 self._prompts(world)
-            with gr.Tab("Compare"):
+            with gr.Tab("Compare", render_children=True):
                 self._compare(shelf)
-            with gr.Tab("Branch"):
+            with gr.Tab("Branch", render_children=True):
                 self._branch()
-            with gr.Tab("See the cycle"):
+            with gr.Tab("See the cycle", render_children=True):
                 self._cycle()
-            with gr.Tab("Disturb"):
+            with gr.Tab("Disturb", render_children=True):
                 self._disturb()
-            with gr.Tab("World"):
+            with gr.Tab("World", render_children=True):
                 self._world(shelf)
-            with gr.Tab("Files"):
+            with gr.Tab("Files", render_children=True):
                 self._files()
 
     def _stage(self, world: World) -> None:

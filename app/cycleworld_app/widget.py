@@ -19,7 +19,7 @@ try:
     import ipywidgets as w
     from plotly.graph_objs._figurewidget import FigureWidget
 except ImportError as error:
-    raise Refusal("The notebook playground needs: pip install 'cycleworld[notebooks]'") from error
+    raise Refusal("The notebook playground needs: pip install ipywidgets anywidget") from error
 
 
 class Playground(w.VBox):

@@ -45,7 +45,7 @@ class Judge:
         try:
             from google import genai
         except ImportError as error:
-            raise Refusal("PACE needs Google's client: pip install 'cycleworld[pace]'") from error
+            raise Refusal("PACE needs Google's client: pip install google-genai") from error
         require(any(map(os.environ.get, KEYS)), "PACE needs a key for Gemini. Set GEMINI_API_KEY.")
         return genai.Client(http_options={"retry_options": {"attempts": 5}, "timeout": 300_000})
 

@@ -91,7 +91,7 @@ def _curves(folder: Path, start: int) -> Iterator[Callable[[Mapping[str, float],
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
-        log.warning("No curves are written. For TensorBoard: pip install 'cycleworld[train]'")
+        log.warning("No curves are written. For TensorBoard: pip install tensorboard")
         yield lambda figures, step: None
         return
     with SummaryWriter(str(folder), purge_step=start, flush_secs=20) if rank() == 0 else nullcontext() as writer:

@@ -95,7 +95,7 @@ def read_causvid(folder: Path, world: World) -> Trajectories:
     try:
         import lmdb
     except ImportError as error:
-        raise Refusal("Reading CausVid's data needs lmdb: pip install 'cycleworld[train]'") from error
+        raise Refusal("Reading CausVid's data needs lmdb: pip install lmdb") from error
     require((folder / "data.mdb").is_file(), f"{folder} is not CausVid's ODE data: it has no data.mdb.")
     store: Any = lmdb.open(str(folder), readonly=True, lock=False, readahead=False).begin()
     count, *shape = map(int, store.get(b"latents_shape", b"0").split())

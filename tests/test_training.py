@@ -276,14 +276,18 @@ def test_ode_pairs_follow_a_teacher_whose_answer_is_known(tmp_path):
         close(state, states[0].float() * (4 * (1 - sigma) ** 2 + sigma**2) ** 0.5, 0.06)
 
 
-def test_ode_regression_sees_what_a_rollout_sees():
-    world = random_world(Sampler(timesteps=(1000.0,)))
+@pytest.mark.parametrize("t", [1000.0, 625.0])
+def test_ode_regression_sees_what_a_rollout_sees(t):
+    world = random_world(Sampler(timesteps=(t,)))
     noise = torch.randn(3, 1, 1, *world.chunk_shape)
     rollout = cw.Rollout(world, noise=noise, decode=False)
     for _ in range(3):
         rollout.step("a")
     noisy, text = torch.cat(list(noise[:, 0]), 1), ode.embed(world, ["a"])
-    assert ode.ode_loss(world.generator, world.card.sampler, noisy, torch.ones(1), text, rollout.latents) < 1e-10
+    assert (
+        ode.ode_loss(world.generator, world.card.sampler, noisy, torch.tensor([t / 1000]), text, rollout.latents)
+        < 1e-10
+    )
 
 
 def test_causvids_data_is_read(tmp_path):

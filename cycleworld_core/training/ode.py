@@ -120,7 +120,9 @@ def ode_loss(
         if start:
             before = clean[:, start - size : start]
             past = model.remember(before, 0.0, text, start - size, None if sampler.fresh_context else past)
-        estimate = model.denoise(noisy[:, start : start + size], 1000.0, sigma.view(-1, 1, 1, 1, 1), text, start, past)
+        estimate = model.denoise(
+            noisy[:, start : start + size], 1000 * sigma, sigma.view(-1, 1, 1, 1, 1), text, start, past
+        )
         total.append(F.mse_loss(estimate, clean[:, start : start + size]))
     return torch.stack(total).mean()
 

@@ -1,5 +1,6 @@
 """The playground in real Chromium."""
 
+import json
 import os
 import re
 import shutil
@@ -15,6 +16,7 @@ import cycleworld_core as cw
 from cycleworld_app.web.server import FORGET_AFTER, Tabs, serve
 from cycleworld_app.web.shelf import Shelf
 from cycleworld_core.io.video import read_pictures
+from cycleworld_core.worlds import catalogue
 from support import RED, wait_until
 
 expect.set_options(timeout=60_000)
@@ -327,3 +329,22 @@ def test_variants_compare_under_an_uploaded_lora(visit, tmp_path):
     v.click("Play side by side")
     expect(v.page.locator("#player .labels span")).to_have_text(["ccl, CGI, η = 10", "baseline, CGI, η = 10"])
     assert all("lora" in side.world.hashes for side in v.tabs.open[v.key].session.sides)
+
+
+def test_another_installed_world_can_be_chosen(browser):
+    folder = shutil.copytree(catalogue.find("balls"), catalogue.home() / "other")
+    card = {**json.loads((folder / "world.json").read_text()), "name": "other", "size": [64, 32], "examples": ["green"]}
+    (folder / "world.json").write_text(json.dumps(card))
+    own = serve(Shelf("balls"), None, None, None, prevent_thread_lock=True, quiet=True)
+    v = Visitor(browser, own)
+    try:
+        v.open("World")
+        v.page.locator("input[aria-label=World]").click()
+        v.page.get_by_role("option", name="other").click()
+        expect(v.page.locator("#heard b")).to_have_text("other.")
+        v.click("Play")
+        expect(v.page.locator("#player .caption")).to_have_text("green")
+        expect(v.canvas).to_have_attribute("width", "64")
+    finally:
+        v.page.close()
+        own[0].close()

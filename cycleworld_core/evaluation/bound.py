@@ -49,8 +49,8 @@ def advantage(c: float, unconstrained: float, constrained: float, n: int) -> flo
 @torch.no_grad()
 def measure_bound(world: World, protocol: Protocol, guidance: Guide) -> Report:
     """Each video starts from an encoded true chunk, so e_0 = 0."""
-    world, seeds = scored_world(world), [seed for batch in protocol.batches() for seed in batch]
-    expected, timelines = protocol_expectation(world, protocol, seeds), [protocol.timeline(seed) for seed in seeds]
+    world, seeds = scored_world(world), protocol.all_seeds
+    expected, timelines = protocol_expectation(world, protocol), [protocol.timeline(seed) for seed in seeds]
     start, chunks = true_start(expected, protocol.first_seed), expected.gravity.shape[1]
 
     def simulated(state: balls.State) -> Tensor:

@@ -44,7 +44,8 @@ def cut_clips(videos: Sequence[Video], folder: Path, seconds: float, out: Path) 
     clips = []
     for number, video in enumerate(tqdm(videos, "cutting clips", leave=False)):
         source, wanted = folder / video.name, pieces(video, seconds)
-        paths = {piece: out / "clips" / f"{file_hash(source)[:16]}-{piece}.mp4" for piece in wanted}
+        digest = file_hash(source)[:16] if wanted else ""
+        paths = {piece: out / "clips" / f"{digest}-{piece}.mp4" for piece in wanted}
         if not all(path.exists() for path in paths.values()):
             (out / "clips").mkdir(exist_ok=True)
             pictures = read_pictures(source, fps=FPS)

@@ -44,9 +44,12 @@ class Protocol:
         require_number("seconds", self.seconds, 1.5, 3600)
         require_number("switch_every", self.switch_every, 1.5, 3600)
 
+    @property
+    def all_seeds(self) -> range:
+        return range(self.first_seed, self.first_seed + self.seeds)
+
     def batches(self) -> Iterator[range]:
-        seeds = range(self.first_seed, self.first_seed + self.seeds)
-        return (seeds[i : i + BATCH] for i in range(0, self.seeds, BATCH))
+        return (self.all_seeds[i : i + BATCH] for i in range(0, self.seeds, BATCH))
 
     def timeline(self, seed: int) -> Timeline:
         """One to four balls, each count as likely, and a different gravity in every segment."""
@@ -86,15 +89,14 @@ def expectation(prompts: Sequence[Sequence[Blend]]) -> Expected:
     return Expected(np.array(present), gravity, np.diff(gravity, axis=1, prepend=gravity[:, :1]).any(-1).cumsum(1))
 
 
-def protocol_expectation(world: World, protocol: Protocol, seeds: Sequence[int]) -> Expected:
-    timelines = [protocol.timeline(seed) for seed in seeds]
+def protocol_expectation(world: World, protocol: Protocol) -> Expected:
+    timelines = [protocol.timeline(seed) for seed in protocol.all_seeds]
     return expectation([[t.at(n * world.chunk_seconds) for n in range(t.chunks(world))] for t in timelines])
 
 
 def run_trials(world: World, protocol: Protocol, guidance: Guide | None = None, monitor: bool = False) -> Trials:
     world, tracks, measured = scored_world(world), [], []
-    seeds = [seed for batch in protocol.batches() for seed in batch]
-    expected = protocol_expectation(world, protocol, seeds)
+    expected = protocol_expectation(world, protocol)
     with tqdm(total=expected.segment.size, unit="chunk", leave=False, mininterval=1) as bar:
         for batch in protocol.batches():
             rollout, parts = Rollout(world, batch, monitor=monitor), []
@@ -124,7 +126,7 @@ def encode_truth(world: World, position: balls.Array, present: np.ndarray) -> Te
 def codec_ceiling(world: World, protocol: Protocol) -> Trials:
     """True simulations, passed through the codec: the best that any generator could score."""
     world = scored_world(world)
-    expected = protocol_expectation(world, protocol, [seed for batch in protocol.batches() for seed in batch])
+    expected = protocol_expectation(world, protocol)
     path, _ = balls.simulate(true_start(expected, protocol.first_seed), expected.gravity.repeat(balls.CHUNK, 1))
     parts = []
     for chunk in tqdm(np.split(path, expected.gravity.shape[1], 1), leave=False, mininterval=1):

@@ -31,6 +31,13 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     return [(n, line.strip()) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
 
 
+def read_prompts(path: Path) -> list[str]:
+    """One per line."""
+    prompts = [line for _, line in read_lines(path)]
+    require(prompts, f"{path} holds no prompts.")
+    return prompts
+
+
 def read_rows(path: Path) -> list[tuple[int, list[str]]]:
     """The rows that are not blank, with their line numbers. The first row shows what separates the cells."""
     text = re.sub(r"\A\s*sep=.(?=\n)", "", read_text(path))  # Excel's hint

@@ -1,6 +1,7 @@
 """Video files. Frames are uint8 [pictures, height, width, 3]."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from fractions import Fraction
 from itertools import islice
 from pathlib import Path
@@ -45,12 +46,9 @@ class VideoWriter:
 
 
 def write_video(path: Path, chunks: Iterable[Frames], size: Size, fps: float) -> None:
-    writer = VideoWriter(path, size, fps)
-    try:
+    with closing(VideoWriter(path, size, fps)) as writer:
         for frames in chunks:
             writer.write(frames)
-    finally:
-        writer.close()
 
 
 def write_gif(path: Path, pictures: Iterable[Frames], fps: float) -> None:

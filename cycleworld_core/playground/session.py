@@ -62,8 +62,8 @@ class Session:
     """The chunks of the video that this one branched from."""
     _switches: dict[int, Words] = field(default_factory=dict)
     _disturbances: dict[int, Disturbance] = field(default_factory=dict)
-    _settings: list[Guide | None] = field(default_factory=list)
-    """The guidance that each chunk had in the parent. Emptied once the user changes it."""
+    _repeating: bool = False
+    """Whether chunks take the guidance that they had in the parent. It ends once the user changes it."""
     controls: Guide | None = None
     """The guidance that the user last asked for."""
 
@@ -107,10 +107,10 @@ class Session:
         """Make the next chunk on every side. If the sides take turns, the list is empty until both have it."""
         require(not self.finished, "The video has reached its end. Make it longer to go on.")
         if guidance != self.controls:
-            self.controls, self._settings = guidance, []
+            self.controls, self._repeating = guidance, False
         (main, *others), made = self.sides, []
         if len(main) < self.timeline.chunks(self.world) and (self.in_turn or len(main) == self.made):
-            guide = self._settings[len(main)] if len(main) < len(self._settings) else guidance
+            guide = self.parent[len(main)].guidance if self._repeating and len(main) < len(self.parent) else guidance
             made = [
                 next(generate(self.world, self.timeline, guidance=guide, rollout=main, disturbances=self._disturbances))
             ]
@@ -158,7 +158,7 @@ class Session:
             parent=history[:],
             _switches=dict(self._switches),
             _disturbances=dict(self._disturbances),
-            _settings=[chunk.guidance for chunk in history],
+            _repeating=True,
         )
 
     def release(self) -> None:

@@ -91,10 +91,10 @@ class Timeline:
         """The video's length, rounded up to whole chunks."""
         return max(1, _chunk_at(self.seconds, world))
 
-    def switched(self, world: World, chunk: int, prompts: Words, transition: float = 0.0) -> Timeline:
+    def switched(self, world: World, chunk: int, prompts: Words) -> Timeline:
         """With other prompts from this chunk until the next segment."""
         kept = [s for s in self.segments if _chunk_at(s.start, world) != chunk]
-        return Timeline([*kept, Segment(chunk * world.chunk_seconds, prompts, transition)], self.seconds)
+        return Timeline([*kept, Segment(chunk * world.chunk_seconds, prompts)], self.seconds)
 
     def check(self, world: World) -> None:
         """Refuse prompts that the world cannot read, or that no chunk would show."""

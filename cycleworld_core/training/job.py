@@ -47,16 +47,15 @@ class Job:
         """The network on this job's device. `sharded` spreads a large one over the processes."""
         network = copy.deepcopy(network).eval().requires_grad_(False)
         network.recompute = self.recompute
-        if sharded and processes() > 1:
-            shard(network, torch.device(self.device), regather=True)
-            return network
-        return network.to(self.device)
+        return self._placed(network, sharded, regather=True)
 
     def trainee(self, start: CausalWan, lora_rank: int = 0) -> CausalWan:
         """A copy to train: all of its weights in float32, or only an adapter."""
-        network = self.prepare(copy.deepcopy(start), lora_rank)
-        if processes() > 1:
-            shard(network, torch.device(self.device))
+        return self._placed(self.prepare(copy.deepcopy(start), lora_rank), sharded=True, regather=False)
+
+    def _placed(self, network: CausalWan, sharded: bool, regather: bool) -> CausalWan:
+        if sharded and processes() > 1:
+            shard(network, torch.device(self.device), regather)
             return network
         return network.to(self.device)
 

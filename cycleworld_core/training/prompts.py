@@ -3,9 +3,8 @@
 from itertools import combinations, product
 from pathlib import Path
 
-from cycleworld_core.errors import require
 from cycleworld_core.io.scripts import read_script
-from cycleworld_core.io.text import located, read_lines
+from cycleworld_core.io.text import located, read_prompts
 from cycleworld_core.models.lexicon import Lexicon, Scene
 from cycleworld_core.models.world import World
 from cycleworld_core.simulators.balls import COLOURS, GRAVITY
@@ -49,8 +48,7 @@ def read_stories(world: World, path: Path | None) -> list[Story]:
     if path.suffix.lower() == ".jsonl":
         stories = [tuple(next(iter(s.prompts)) for s in video.segments[:2]) for video in read_script(path).videos]
     else:
-        stories = [(line,) for _, line in read_lines(path)]
-    require(stories, f"{path} holds no prompts.")
+        stories = [(prompt,) for prompt in read_prompts(path)]
     with located(path):
         for prompt in () if world.card.needs_gpu else {prompt for story in stories for prompt in story}:
             world.text_encoder.read(prompt, opening=True)

@@ -27,6 +27,7 @@ def generate(args: Namespace) -> None:
         with located(f"{args.script}, video {number}") if args.script else nullcontext():
             timeline.check(world)
             _mention_ignored(world, timeline, opening=start is None)
+    # Not iterated: the call alone refuses a start that fills the shortest video, before any run is replaced.
     cw.generate(world, min(timelines, key=lambda t: t.seconds), args.seed, guidance, start=start)
 
     with ExitStack() as stack:

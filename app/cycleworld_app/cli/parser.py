@@ -119,7 +119,7 @@ def _evaluations(kinds: Any) -> None:
     )
     add("name", choices=EXPERIMENTS)
 
-    add = _command(kinds, "vbench", "protocols:vbench", "VBench, or VBench-Long past 5 s", videos, *shared)
+    add = _command(kinds, "vbench", "protocols:vbench", "VBench, or VBench-Long past 6 s", videos, *shared)
     add("--python", type=Path, required=True, metavar="FILE", help="the Python of VBench's own environment")
     add("--scorer", type=Path, required=True, metavar="DIR", help="a checkout of VBench")
     add("--long-prompts", type=Path, metavar="FILE", help="rewrites to generate from, in the same order")

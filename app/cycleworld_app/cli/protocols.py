@@ -20,13 +20,13 @@ from cycleworld_core.evaluation.report import Report
 from cycleworld_core.evaluation.suite import Scorer, Video, make_videos, require_videos
 from cycleworld_core.evaluation.videophy import rate_clips
 from cycleworld_core.io.files import claimed
-from cycleworld_core.io.text import read_lines, read_text
+from cycleworld_core.io.text import read_prompts, read_text
 from cycleworld_core.processes import process_group, processes, rank
 
 
 def vbench(args: Namespace) -> None:
-    prompts = _prompts(args.prompts)
-    rewrites: Sequence[str | None] = _prompts(args.long_prompts) if args.long_prompts else [None] * len(prompts)
+    prompts = read_prompts(args.prompts)
+    rewrites: Sequence[str | None] = read_prompts(args.long_prompts) if args.long_prompts else [None] * len(prompts)
     require(len(rewrites) == len(prompts), f"There are {len(prompts)} prompts but {len(rewrites)} long ones.")
     require_number("--samples", args.samples, 1, 25, whole=True)
     dimensions = args.dimensions or list(bench.RANGES)
@@ -45,7 +45,7 @@ def vbench(args: Namespace) -> None:
 
 
 def videophy(args: Namespace) -> None:
-    videos, scorer = sample_prompts(_prompts(args.prompts)), Scorer(args.python, args.scorer, "inference.py")
+    videos, scorer = sample_prompts(read_prompts(args.prompts)), Scorer(args.python, args.scorer, "inference.py")
     require(args.checkpoint.is_dir(), f"There is no folder {args.checkpoint}. Download videophysics/videophy_2_auto.")
     scorer.check()
 
@@ -56,7 +56,7 @@ def videophy(args: Namespace) -> None:
 
 
 def pace(args: Namespace) -> None:
-    videos = sample_prompts(_prompts(args.prompts))
+    videos = sample_prompts(read_prompts(args.prompts))
     judge = Judge(args.model, args.fps, read_text(args.instructions) if args.instructions else INSTRUCTIONS)
     client = judge.connect()
     require_number("--seconds", args.seconds, 1, 3600)
@@ -71,12 +71,6 @@ def pace(args: Namespace) -> None:
         return judge_clips(judge, client, cut_clips(videos, folder, args.seconds, args.out), args.out, used)
 
     _run(args, "pace", videos, score)
-
-
-def _prompts(path: Path) -> list[str]:
-    prompts = [line for _, line in read_lines(path)]
-    require(prompts, f"{path} holds no prompts.")
-    return prompts
 
 
 def _run(args: Namespace, name: str, videos: Sequence[Video], score: Callable[[Path, dict[str, Any]], Report]) -> None:

@@ -23,7 +23,7 @@ PICTURES = 4  # per latent frame
 LAYERS = 4  # maps per picture
 MAP = 6  # side of a map
 FIELD = 4 * MAP  # side of the smooth fields that the decoder predicts
-SHARPNESS = 80.0  # turns an outline's zero crossing into an edge
+SHARPNESS = 80 / 6  # turns an outline's zero crossing into an edge
 
 
 def to_latents(maps: Tensor) -> Tensor:
@@ -67,21 +67,23 @@ class BallCodec(VideoCodec):
         return self.decoder(to_maps(latents).flatten(-2)).unflatten(-1, (2, FIELD, FIELD)).float()
 
     def decode(self, latents: Tensor, size: Size, state: dict[str, Any]) -> Tensor:
-        return self._paint(self.fields(latents), size).movedim(-1, -3)
+        return self._paint(self.fields(latents), size)
 
     def frames(self, latents: Tensor, size: Size, state: dict[str, Any]) -> Tensor:
         fields = self.fields(latents)
         out = fields.new_empty(*fields.shape[:2], *size[::-1], 3, dtype=torch.uint8)
-        for picture, field in zip(out.flatten(0, 1), fields.flatten(0, 1), strict=True):  # one fits the CPU's cache
-            picture.copy_(self._paint(field, size).mul_(255).add_(0.5).clamp_(0, 255))
+        for pictures, field in zip(*(x.flatten(0, 1).split(PICTURES) for x in (out, fields)), strict=True):
+            levels = self._paint(field, size, 255, 0.5).clamp_(0, 255).byte()  # A few fit the CPU's cache.
+            torch.stack(levels.unbind(1), -1, out=pictures)
         return out
 
-    def _paint(self, fields: Tensor, size: Size) -> Tensor:
-        """Fields [..., layers, 2, FIELD, FIELD] to pictures [..., height, width, 3]."""
+    def _paint(self, fields: Tensor, size: Size, gain: float = 1, offset: float = 0) -> Tensor:
+        """Fields [..., layers, 2, FIELD, FIELD] to gain·pictures + offset, [..., 3, height, width]."""
         across, down, palette, background = _canvas(size, fields.device)
-        outline, brightness = (down.T @ (x @ across) for x in fields.unbind(-3))
-        layers = F.hardsigmoid(SHARPNESS * outline) * brightness
-        return (layers.flatten(-2).mT @ palette + background).unflatten(-2, size[::-1])
+        outline, brightness = fields.unbind(-3)
+        cover, light = (down @ (x @ across) for x in (SHARPNESS * outline + 0.5, brightness))
+        layers = cover.clamp_(0, 1).mul_(light).flatten(-2)
+        return (gain * palette @ layers).add_(gain * background + offset).unflatten(-1, size[::-1])
 
 
 def _mlp(inputs: int, width: int, outputs: int) -> nn.Module:
@@ -93,8 +95,8 @@ def _mlp(inputs: int, width: int, outputs: int) -> nn.Module:
 @lru_cache(maxsize=4)
 def _canvas(size: Size, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     across, down = (_enlargement(n).to(device) for n in size)
-    background = torch.tensor(BACKGROUND, device=device)
-    return across, down, torch.tensor(list(COLOURS.values()), device=device) - background, background
+    background, colours = (torch.tensor(x, device=device).T for x in ([BACKGROUND], list(COLOURS.values())))
+    return across, down.T.contiguous(), colours - background, background
 
 
 def _enlargement(pixels: int) -> Tensor:

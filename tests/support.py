@@ -20,6 +20,10 @@ from cycleworld_core.worlds.checkpoints import read_weights, wan_network
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
 COMMAND = [sys.executable, "-m", "cycleworld_app"]
+TWO_PROCESSES = [
+    *(sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"),
+    *COMMAND[1:],
+]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "app")]), "OMP_NUM_THREADS": "1"}
 SMALL = TransformerConfig(32, 2, 48, 2, text_dim=8, freq_dim=16)
 TINY_VAE = {"base_dim": 4, "dim_mult": [1, 1, 1, 1], "num_res_blocks": 1}

@@ -4,13 +4,16 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cycleworld_core as cw
 from cycleworld_core.evaluation.counting import count_mode
+from cycleworld_core.models.graphs import Graphs
 from cycleworld_core.models.transformer import TransformerConfig
 from cycleworld_core.training.denoising import denoising_loss
-from cycleworld_core.worlds.acceleration import accelerate, compile_blocks, networks
+from cycleworld_core.worlds.acceleration import accelerate, choose_attention, compile_blocks, networks
 from cycleworld_core.worlds.blank import TOKENS
 from support import close, random_world
 
@@ -73,6 +76,27 @@ def test_compiled_blocks_agree_and_are_not_compiled_again():
         play(world, range(1, 12), [*"cccccdd", torch.ones(3, 8), torch.ones(90, 8), "e", "e"])
 
 
+def test_recorded_passes_agree_and_are_not_recorded_again(monkeypatch):
+    """Like a CUDA graph, a trace keeps the addresses and the Python values that it was made with."""
+    recorded = []
+
+    def record(self, function, inputs):
+        recorded.append(make_fx(lambda: function(inputs))())
+        return recorded[-1]
+
+    monkeypatch.setattr(Graphs, "record", record)
+    world, prompts = random_world(), [*"aaaaab", torch.ones(90, 8), *"cccc"]
+    world.generator.graphed = True
+    close(play(world, range(11), prompts), play(random_world(), range(11), prompts))
+    assert len(recorded) == 7  # four while the context fills, and one for each slot of the ring
+
+
+def test_the_attention_that_the_device_supports_comes_first():
+    world = random_world()
+    assert choose_attention(world)[0] == SDPBackend.FLASH_ATTENTION  # the CPU's only fused one
+    close(play(world, [10] * 3, "aab"), play(random_world(), [10] * 3, "aab"))
+
+
 def test_the_training_loss_compiles_whole():
     network, x, sigma = random_world().generator.requires_grad_(), torch.randn(2, 3, 16, 4, 6), torch.rand(2)
     arguments = (network, x, x.flip(0), sigma, torch.randn(2, 3, 8), x.flip(1))
@@ -97,6 +121,5 @@ def test_the_gpu_agrees_with_the_cpu(dtype, compiled, tolerance):
     world = random_world(device="cuda")
     for network in networks(world):
         network.to(dtype)
-        if compiled:
-            compile_blocks(network)
+    accelerate(world, compiled)  # with CUDA graphs
     close(play(world, [10] * 6, "aaaaab"), play(random_world(), [10] * 6, "aaaaab"), tolerance)

@@ -2,8 +2,10 @@
 
 import json
 import math
+import subprocess
 import sys
 import threading
+from dataclasses import replace
 from fractions import Fraction
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -15,6 +17,9 @@ from cycleworld_core.evaluation import bound, vbench
 from cycleworld_core.evaluation.statistics import Estimate
 from cycleworld_core.evaluation.suite import Video
 from cycleworld_core.io.video import read_pictures
+from cycleworld_core.training import sweep
+from cycleworld_core.training.workshop import Compute
+from support import ENVIRONMENT, TWO_PROCESSES
 
 SMALL = ("--size", "32x32", "--no-cgi", "--json")
 CONSTANTS = st.one_of(st.sampled_from([1, 1 + 1e-13, 1 - 1e-13]), st.floats(0.01, 3))
@@ -52,6 +57,18 @@ def test_an_experiment_reports_paired_differences(cli, name):
     assert values[2] == pytest.approx(values[1] - values[0]) and values[2] != 0
 
 
+def test_the_sweep_tunes_one_generator_for_each_lambda(cli, tmp_path, monkeypatch):
+    short = replace(sweep.TUNING.ccl, steps=2, batch=2, anchor_weight=0)
+    monkeypatch.setattr(sweep, "TUNING", replace(sweep.TUNING, ccl=short, compute=Compute()))
+    monkeypatch.setattr("cycleworld_core.sampling.calibration.ROUNDS", 1)
+    cli("eval", "experiment", "lambda", refused="--out")
+    report = json.loads(cli("eval", "experiment", "lambda", "--seeds", 2, "--seconds", 2, "--out", tmp_path, "--json"))
+    for weight, name in sweep.VARIANTS.items():
+        trained = json.loads((tmp_path / "training" / name / "settings.json").read_text())
+        assert trained[f"{name}.cycle_weight"] == weight and report["settings"][f"λ = {weight}"]["variant"] == name
+    assert len({report["rows"][f"λ = {weight}"]["physics_error"]["value"] for weight in sweep.VARIANTS}) == 4
+
+
 def test_the_discrepancy_ranks_misplaced_balls_above_chance(cli):
     rows = json.loads(cli("eval", "experiment", "detection", "--seeds", 24, "--seconds", 15, "--json"))["rows"]
     assert rows["a ball off by a radius"]["area_under_ROC"]["value"] > 0.6
@@ -86,9 +103,7 @@ def test_any_prompts_give_safe_distinct_names(prompts):
 
 @pytest.fixture
 def suite(tmp_path):
-    (tmp_path / "prompts.txt").write_text(
-        "a red ball\nA red ball\na blue ball, up/down? up\n".replace("up/down? up", "up/up?")
-    )
+    (tmp_path / "prompts.txt").write_text("a red ball\nA red ball\na blue ball, up/up?\n")
     return "--prompts", tmp_path / "prompts.txt", "--out", tmp_path / "out"
 
 
@@ -105,6 +120,20 @@ os.makedirs(a['--output_path'])
 each = [{'video_path': n, 'video_results': 40 + 10 * i} for i, n in enumerate(os.listdir(a['--videos_path']))]
 json.dump({a['--dimension']: [0.65, each]}, open(a['--output_path'] + '/x_eval_results.json', 'w'))
 """
+
+
+def test_two_processes_share_the_videos_and_score_once(cli, tmp_path, suite):
+    options = (*suite, *SMALL, "--seconds", 1.5, "--samples", 2, "--dimensions", "imaging_quality")
+    command = ["eval", "vbench", *map(str, options + scorer(tmp_path / "vbench", "evaluate.py", VBENCH))]
+    done = subprocess.run([*TWO_PROCESSES, *command], env=ENVIRONMENT, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "3/3" in done.stderr, done.stderr[-3000:]  # the first process's half
+    assert json.loads(done.stdout)["rows"]["imaging_quality"]["score"]["samples"] == 6
+    assert len((tmp_path / "vbench" / "calls").read_text().splitlines()) == 1
+    cli(*command, "--out", tmp_path / "alone")
+    shared, alone = (
+        {video.name: video.read_bytes() for video in (tmp_path / out / "videos").iterdir()} for out in ("out", "alone")
+    )
+    assert shared == alone
 
 
 @pytest.mark.parametrize("seconds, script", [(1.5, "evaluate.py"), (7, "vbench2_beta_long/eval_long.py")])

@@ -270,7 +270,7 @@ def test_bad_files_are_named_and_leave_no_world(cli, files, tmp_path):
 def test_no_gpu_no_network_and_no_room_are_named(cli, hub, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     cli("generate", "--world", "longlive", "--prompt", "a", "--out", tmp_path / "run", refused="needs an NVIDIA GPU")
-    for part, words in (("memory", "GB of memory"), ("world", "free disk space")):
+    for part, words in (("memory", "GB of memory"), ("world", "free disk space"), ("wan", "space for downloads")):
         with monkeypatch.context() as patch:
             patch.setitem(published.GB, part, 1e9)
             cli("worlds", "add", "longlive", refused=words)

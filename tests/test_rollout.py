@@ -1,4 +1,5 @@
 import gc
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 import cycleworld_core as cw
 from cycleworld_core.evaluation.counting import Memory, Work
 from cycleworld_core.models.schedule import Sampler
+from cycleworld_core.sampling.overlap import deliver
 from support import RED, close, random_world
 
 SAMPLERS = {
@@ -138,3 +140,31 @@ def test_the_documented_chunk(balls):
 def test_bad_input_is_refused(balls, act, words):
     with pytest.raises(cw.Refusal, match=words):
         act(balls)
+
+
+def test_a_chunk_is_delivered_while_the_next_is_made(balls):
+    timeline, rollout, received = cw.Timeline({0: RED}, 3), cw.Rollout(balls, decode=False), []
+    made = [threading.Event() for _ in range(5)]
+
+    def chunks():
+        for chunk in cw.generate(balls, timeline, rollout=rollout):
+            made[chunk.index].set()
+            yield chunk
+        made[-1].set()
+
+    def receive(chunk):
+        assert made[chunk.index + 1].wait(60) and len(rollout) <= chunk.index + 2
+        received.append(chunk.frames)
+
+    deliver(rollout, chunks(), receive)
+    assert np.array_equal(received, [chunk.frames for chunk in cw.generate(balls, timeline)])
+
+
+@pytest.mark.parametrize("failing", [1, 3])
+def test_a_failed_delivery_stops_the_video(balls, failing):
+    rollout = cw.Rollout(balls, decode=False)
+    with pytest.raises(ZeroDivisionError):
+        deliver(
+            rollout, cw.generate(balls, cw.Timeline({0: RED}, 3), rollout=rollout), lambda c: 1 / (c.index - failing)
+        )
+    assert len(rollout) == min(failing + 2, 4)

@@ -1,7 +1,6 @@
 import json
 import shutil
 import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -10,6 +9,7 @@ from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 
 import cycleworld_core as cw
+from cycleworld_core.models.ball_codec import to_maps
 from cycleworld_core.models.schedule import Sampler, sigma_at
 from cycleworld_core.training import dmd, ode
 from cycleworld_core.training.ball_clips import BallClips
@@ -29,6 +29,7 @@ from support import (
     RED,
     REFERENCE,
     ROOT,
+    TWO_PROCESSES,
     close,
     random_network,
     random_world,
@@ -117,15 +118,7 @@ def test_two_processes_agree_with_one(tmp_path):
     twice = [f"--{s}.optimiser.accumulate=2" for s in stages] + [
         f"--{s}.critic-optimiser.accumulate=2" for s in critics
     ]
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    for command, name, options in ((launcher + COMMAND[1:], "two", plain), (COMMAND, "one", plain + twice)):
+    for command, name, options in ((TWO_PROCESSES, "two", plain), (COMMAND, "one", plain + twice)):
         done = subprocess.run(
             [*command, "train", "tiny", "--out", tmp_path / name, *options],
             env=ENVIRONMENT,
@@ -336,3 +329,22 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
     (tmp_path / "stage").mkdir()
     shutil.copy(ROOT / "tests" / "stored" / "checkpoint-1.pt", tmp_path / "stage" / "checkpoint.pt")
     close(fit_line(tmp_path / "stage", 6, poison=0), fit_line(tmp_path / "new" / "stage", 6), 1e-5)
+
+
+def test_without_a_generator_stage_the_students_start_from_the_teacher(tmp_path):
+    still = ode.OdeRegression(1, batch=2, optimiser=Optimiser(lr=1e-12))
+    skipped = {"generator": Denoising(0), "corrector": Denoising(0), "ode_forward": still, "ode_reverse": still}
+    skipped |= dict.fromkeys(("dmd_forward", "dmd_reverse", "ccl"), SelfForcing())
+    world = cw.load_world(replace(TINY, **skipped).train(tmp_path))
+    teacher = load_file(next((tmp_path / "teacher" / "result").glob("*.safetensors")))
+    for student in (world.generator, world.corrector.network):
+        torch.testing.assert_close(student.state_dict(), teacher, atol=2e-3, rtol=1e-3)
+    assert world.card.sampler.opening_timesteps is None
+
+
+def test_a_teacher_is_told_the_right_balls_or_none():
+    torch.manual_seed(0)
+    clips = BallClips(scenes=32, chunks=8).clips(0, 64, 2, steady=True)
+    named, shown = clips.text[:, 0, 1:].any(-1), to_maps(clips.latents[:, 0]).amax((1, 3, 4)) > 1
+    told = named.any(1)
+    assert 16 < told.sum() < 48 and torch.equal(named[told], shown[told])

@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,9 @@ from cycleworld_core.io.video import VideoWriter
 from cycleworld_core.models.world import World
 from cycleworld_core.processes import processes, rank, together
 from cycleworld_core.randomness import seed_for
+from cycleworld_core.sampling.chunk import Chunk
 from cycleworld_core.sampling.generation import generate
+from cycleworld_core.sampling.overlap import deliver
 from cycleworld_core.sampling.rollout import Rollout
 from cycleworld_core.sampling.timeline import Timeline
 
@@ -69,15 +72,19 @@ def make_videos(
     mine = [video for video in videos[rank() :: processes()] if not (folder / video.name).exists()]
     for first in tqdm(range(0, len(mine), batch), "generating", disable=rank() > 0 or not mine):
         group = mine[first : first + batch]
-        rollout = Rollout(world, [seed_for(video.prompt, video.sample) for video in group], monitor=False)
+        rollout = Rollout(world, [seed_for(video.prompt, video.sample) for video in group], monitor=False, decode=False)
         with ExitStack() as stack:
             paths = [stack.enter_context(replacing(folder / video.name)) for video in group]
             writers = [stack.enter_context(closing(VideoWriter(p, world.card.size, world.card.fps))) for p in paths]
-            for chunk in generate(world, [timelines[video] for video in group], guidance=guidance, rollout=rollout):
-                for writer, frames in zip(writers, chunk.frames, strict=True):
-                    writer.write(frames)
+            chunks = generate(world, [timelines[video] for video in group], guidance=guidance, rollout=rollout)
+            deliver(rollout, chunks, partial(_write, writers))
     together()
     return settings
+
+
+def _write(writers: Sequence[VideoWriter], chunk: Chunk) -> None:
+    for writer, frames in zip(writers, chunk.frames, strict=True):
+        writer.write(frames)
 
 
 def require_videos(videos: Sequence[Video], folder: Path) -> None:

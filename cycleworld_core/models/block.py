@@ -1,6 +1,7 @@
 """One Wan block whose self-attention reads a cache and whose text keys are computed once per prompt."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Self
 
 import torch
@@ -31,6 +32,8 @@ class CausalBlock(WanTransformerBlock):
         super().__init__(dim, ffn_dim, heads, cross_attn_norm=True, eps=eps)
         self.eps, self.heads = eps, (heads, dim // heads)
         self.fused: tuple[Tensor, Tensor, Tensor] | None = None
+        self.kernels: Callable[[], AbstractContextManager[object]] = nullcontext
+        """Chooses the back end of self-attention."""
 
     def forward(
         self, h: Tensor, time: Tensor, rotation: Rotation, text: KV, text_bias: Tensor | None, join: Join
@@ -39,7 +42,9 @@ class CausalBlock(WanTransformerBlock):
         modulation = (self.scale_shift_table + time).chunk(6, 1)
         q, k, v = self.project(h, modulation[:2], rotation)
         k, v = join(k, v)
-        return self.finish(h, attend(q, k, v), modulation[2:], text, text_bias), (k, v)
+        with self.kernels():
+            attended = attend(q, k, v)
+        return self.finish(h, attended, modulation[2:], text, text_bias), (k, v)
 
     def keys(self, h: Tensor, time: Tensor, rotation: Rotation) -> KV:
         return self.project(h, (self.scale_shift_table + time).chunk(6, 1)[:2], rotation)[1:]

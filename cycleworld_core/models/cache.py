@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from cycleworld_core.models.graphs import Graphs
+
 KV = tuple[Tensor, Tensor]
 
 
@@ -46,6 +48,7 @@ class RollingCache:
         self.sink = sink_frames * frame_tokens
         self.capacity = buffers[0][0].shape[1]
         self.cursor = self.filled = 0
+        self.graphs = Graphs()  # They hold the buffers' addresses, and so must end with them.
 
     def join(self, layer: int, k: Tensor, v: Tensor) -> KV:
         keys, values = self.buffers[layer]

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -89,6 +90,7 @@ class Scene:
         return ", ".join([*(f"a {colour} ball" for colour in self.colours), pull])
 
 
+@lru_cache(maxsize=4096)
 def parse(prompt: str, opening: bool = True) -> Scene:
     """Colours count only in an opening: later, the balls are those that the video already holds."""
     plain = unicodedata.normalize("NFKC", prompt).casefold().replace("’", "'")

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Literal, NamedTuple, Self
 
 import torch
@@ -63,6 +64,8 @@ class CausalWan(nn.Module):
     recompute = False
     """Save memory in backward passes by computing each block's activations again."""
     compiled = False
+    graphed = False
+    """Replay denoising passes as CUDA graphs."""
     _times: dict[float, tuple[Tensor, Tensor]] | None = None
 
     def __init__(self, config: TransformerConfig) -> None:
@@ -87,8 +90,10 @@ class CausalWan(nn.Module):
     def forward(self, x: Tensor, t: Time, text: Text, start: int = 0, past: Past | None = None) -> Tensor:
         """The network's raw output for frames that begin at index `start`. With no past it is Wan itself."""
         h, e, time, angles = self._embed(x, t, start)
-        for i in range(len(self.blocks)):
-            h, _ = self._run(i, h, time, angles, text, past or Prefix())
+        if self.graphed and isinstance(past, RollingCache) and not torch.is_grad_enabled():
+            h = self._replay(h, time, angles, text, past)
+        else:
+            h = self._blocks(h, time, angles, text, past or Prefix())
         shift, scale = (self.scale_shift_table + e[:, None]).chunk(2, 1)
         out = self.proj_out(modulate(h, shift, 1 + scale, self.config.eps)).to(x.dtype)
         p = self.config.patch
@@ -125,7 +130,7 @@ class CausalWan(nn.Module):
             f"An embedding must have at most {c.text_len} rows of {c.text_dim} numbers, not {length} of {width}.",
         )
         embedding, bias = embedding.to(self.proj_out.weight), None
-        if self.compiled:  # One shape serves every prompt.
+        if self.compiled or self.graphed:  # One shape serves every prompt.
             embedding = F.pad(embedding, (0, 0, 0, c.text_len - length))
         elif length < c.text_len:
             bias = F.pad(embedding.new_zeros(1, length), (0, 1), value=math.log(c.text_len - length))
@@ -154,6 +159,19 @@ class CausalWan(nn.Module):
     @property
     def head_dim(self) -> int:
         return self.config.dim // self.config.num_heads
+
+    def _blocks(self, h: Tensor, time: Tensor, angles: Rotation, text: Text, past: Past) -> Tensor:
+        for i in range(len(self.blocks)):
+            h, _ = self._run(i, h, time, angles, text, past)
+        return h
+
+    def _replay(self, h: Tensor, time: Tensor, angles: Rotation, text: Text, cache: RollingCache) -> Tensor:
+        """One graph for each state of the cache's ring serves every timestep, position and prompt."""
+
+        def blocks(x: Sequence[Tensor]) -> Tensor:
+            return self._blocks(x[0], x[1], x[2], Text(list(zip(x[3::2], x[4::2], strict=True)), None), cache)
+
+        return cache.graphs.run((cache.cursor, cache.filled), blocks, [h, time, angles, *chain(*text.layers)])
 
     def _run(self, i: int, h: Tensor, time: Tensor, angles: Rotation, text: Text, past: Past) -> tuple[Tensor, KV]:
         arguments = (h, time, angles, text.layers[i], text.bias, partial(past.join, i))

@@ -57,7 +57,9 @@ class BallClips:
             odds = (pool.gravity.unfold(1, chunks, 1).diff() == 0).all(-1).float()
         early = torch.linspace(1, 0.1, starts) ** 2  # Most videos are short, and their balls slow.
         index = torch.multinomial((odds * early).flatten(), batch, replacement=True)
-        return _cut(pool, index // starts, (index % starts)[:, None] + torch.arange(chunks), named=None)
+        scene = index // starts
+        named = pool.present[scene] & (torch.rand(batch, 1) > 0.5) if steady else None
+        return _cut(pool, scene, (index % starts)[:, None] + torch.arange(chunks), named)
 
     def openings(self, step: int, batch: int) -> Clips:
         pool = simulate_pool(step // STEPS_PER_POOL, 32 * self.scenes, 1, False)

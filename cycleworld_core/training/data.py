@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import torch
@@ -21,7 +22,7 @@ class Clips:
 
 class Source(Protocol):
     def clips(self, step: int, batch: int, chunks: int, steady: bool = False) -> Clips:
-        """Consecutive chunks from anywhere in a video. `steady` clips lie under one prompt."""
+        """Consecutive chunks of a video. `steady` clips lie under one prompt, an opening's or not."""
 
     def openings(self, step: int, batch: int) -> Clips:
         """Single chunks that a video could begin with."""
@@ -37,9 +38,13 @@ class Bank:
     stride: int = 1
     """Clips start at multiples of this many frames."""
 
+    @cached_property
+    def lengths(self) -> Tensor:
+        return torch.tensor([len(x) for x in self.latents])
+
     def clips(self, step: int, batch: int, chunks: int, steady: bool = False) -> Clips:
         frames = chunks * self.chunk_frames
-        starts = torch.tensor([max(0, (len(x) - frames) // self.stride + 1) for x in self.latents])
+        starts = ((self.lengths - frames) // self.stride + 1).clamp(min=0)
         videos = torch.multinomial(starts.float(), batch, replacement=True).tolist()
         firsts = (self.stride * (torch.rand(batch) * starts[videos]).long()).tolist()
         latents = torch.stack([self.latents[v][f : f + frames] for v, f in zip(videos, firsts, strict=True)])

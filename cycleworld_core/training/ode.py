@@ -51,11 +51,11 @@ class Trajectories:
     """The states [len(sigmas) + 1, frames, channels, height, width], the last being clean, and the text."""
 
 
-def embed(world: World, prompts: Sequence[str]) -> Tensor:
+def embed(world: World, prompts: Sequence[str], opening: bool = False) -> Tensor:
     """No prompt at all is zero rows, which is how a small teacher learns its unconditional score."""
     if not any(prompts):
         return torch.zeros(len(prompts), 1, world.generator.config.text_dim)
-    return Condition.of(world.text_encoder, as_rows(list(prompts), len(prompts)), False).embedding(world.text_encoder)
+    return Condition.of(world.text_encoder, as_rows(list(prompts), len(prompts)), opening).embedding(world.text_encoder)
 
 
 @torch.no_grad()
@@ -64,15 +64,14 @@ def trajectories(job: Job, world: World, faculty: Faculty, config: OdeSampling) 
         return read_causvid(config.causvid, world)
     require(config.pairs > 0, "The ODE stages need ode_pairs.pairs above 0, or ode_pairs.causvid.")
     sampler, teacher, stories = world.card.sampler, job.frozen(faculty.teacher), faculty.stories
-    sigmas = [sigma for _, sigma in sampler.steps()]
+    sigmas, frames = [sigma for _, sigma in sampler.steps()], faculty.window_chunks * sampler.chunk_frames
     grid = shifted(torch.linspace(1, 0, config.solver_steps + 1, dtype=torch.float64), sampler.shift).tolist()
     path = sorted({*sigmas, *(s for s in grid if all(abs(s - kept) > 1e-4 for kept in sigmas))}, reverse=True)
 
     def make(number: int) -> Shard:
-        embedding = embed(world, [stories[i][0] for i in torch.randint(len(stories), (config.batch,))])
-        x = torch.randn(config.batch, faculty.window_chunks * sampler.chunk_frames, *world.chunk_shape[1:]).to(
-            job.device
-        )
+        prompts = [stories[i][0] for i in torch.randint(len(stories), (config.batch,))]
+        embedding = embed(world, prompts, opening=number % 2 == 0)  # A student must know both readings.
+        x = torch.randn(config.batch, frames, *world.chunk_shape[1:]).to(job.device)
         states = []
         with job.autocast():
             text, other = teacher.read(embedding), teacher.read(embed(world, [faculty.negative] * config.batch))

@@ -10,6 +10,7 @@ import torch
 
 from cycleworld_core.cycle.guidance import Guidance
 from cycleworld_core.errors import require
+from cycleworld_core.evaluation.trials import has_physics
 from cycleworld_core.models.ball_codec import MAP, PICTURES, BallCodec, BallCodecConfig
 from cycleworld_core.models.corrector import Corrector
 from cycleworld_core.models.lexicon import TEXT_DIM, TEXT_LEN, Lexicon, LexiconConfig
@@ -71,12 +72,15 @@ class Network:
 class Recipe:
     world: str | None = None
     """The world to tune. With none, a world of balls is made from scratch."""
+    variant: str | None = None
+    """Which of that world's generators to tune."""
     data: Path | None = None
     """Prompts for ODE sampling and self-forcing, one per line. By default, built-in ones."""
     network: Network = Network()
     clips: BallClips = BallClips()
     codec: BallCodecTraining = BallCodecTraining(0)
     generator: Denoising = Denoising(0)
+    """Without this stage, G and R start from the teacher, as in the paper."""
     corrector: Denoising = Denoising(0)
     teacher: Teaching = Teaching()
     wan_teacher: str | None = None
@@ -95,6 +99,8 @@ class Recipe:
     ccl: SelfForcing = SelfForcing()
     baseline: bool = True
     """Also run the CCL stage at λ = 0, for the variant `baseline`."""
+    sweep: tuple[float, ...] = ()
+    """Further values of λ, each for a variant `ccl-λ`."""
     default_variant: Literal["ccl", "baseline", "untuned"] = "ccl"
     default_guidance: Guidance | None = None
     compute: Compute = Compute()
@@ -102,8 +108,10 @@ class Recipe:
     def train(self, out: Path) -> Path:
         """Train, or go on training, and return the world's folder."""
         require(
-            self.world or (self.codec.steps and self.generator.steps), "A new world needs codec and generator steps."
+            self.world or (self.codec.steps and (self.generator.steps or self.ode_forward.steps)),
+            "A new world needs codec steps, and generator or ode_forward steps.",
         )
+        require(all(weight > 0 for weight in self.sweep), "The values in sweep must be above 0.")
         require(
             self.world is None
             or not (self.codec.steps or self.generator.steps or self.corrector.steps or self.teacher.steps),
@@ -119,7 +127,7 @@ class Recipe:
 
     def _tuned_world(self, shop: Workshop) -> World:
         # On the CPU, since the stages put their own copies on the device and need all of its memory.
-        world = load_world(str(self.world), device="cpu", decoder="full")
+        world = load_world(str(self.world), variant=self.variant, device="cpu", decoder="full")
         world.generator.to(choose_dtype(torch.device(shop.job.device), world.card.needs_gpu))
         shop.inherited += folder.glob("fast_codec") if (folder := catalogue.find(str(self.world))) else []
         shop.note("world", dict(world.hashes))
@@ -130,6 +138,8 @@ class Recipe:
         codec = shop.fresh("codec", lambda: BallCodec(BallCodecConfig()))
         codec = shop.stage("codec", self.codec, codec, partial(train_ball_codec, codec=codec, config=self.codec))
         card = replace(BALLS, space=f"balls-{part_hash(shop.job.folder / 'codec' / 'result')[:12]}")
+        if not self.generator.steps:  # A distilled G knows only the timesteps of its trajectories.
+            card = replace(card, sampler=replace(card.sampler, opening_timesteps=None))
 
         shop.note("network", self.network)
         shop.note("clips", self.clips)
@@ -148,7 +158,7 @@ class Recipe:
         stages = (self.ode_forward, self.ode_reverse, self.dmd_forward, self.dmd_reverse, self.ccl)
         if not any(stage.steps for stage in stages):
             return world, {}
-        stories, source = read_stories(world, self.data), None if self.world else self.clips
+        stories, source = read_stories(world, self.data), self.clips if has_physics(world) else None
         require(len(stories) > 1, "Self-forcing needs two different prompts or more.")
         taught = any(stage.steps and getattr(stage, "dmd_weight", 1) for stage in stages)
         require(self.wan_teacher or self.teacher.steps or not taught, "Set teacher.steps, or name a wan_teacher.")
@@ -172,6 +182,8 @@ class Recipe:
         student = load_wan(self.wan_student) if self.wan_student else teacher
         faculty = Faculty(teacher, student, stories, self.window_chunks, self.negative, source)
         g, r = world.generator, world.corrector.network if world.corrector else student
+        if not (self.world or self.generator.steps):
+            g = r = teacher
 
         if self.ode_forward.steps or self.ode_reverse.steps:
             pairs = ode.trajectories(shop.enter("ode_pairs", self.ode_pairs), world, faculty, self.ode_pairs)
@@ -200,6 +212,8 @@ class Recipe:
         variants = {"untuned": g, "ccl": force("ccl", g, self.ccl)}
         if self.baseline:
             variants["baseline"] = force("baseline", g, replace(self.ccl, cycle_weight=0, alternate=False))
+        for weight in self.sweep:
+            variants[f"ccl-{weight:g}"] = force(f"ccl-{weight:g}", g, replace(self.ccl, cycle_weight=weight))
         r = load_part(shop.job.folder / "ccl" / "corrector", CausalWan) if self.ccl.alternate else r
         chosen = variants.pop(self.default_variant)
         return replace(world, generator=chosen, corrector=Corrector(r), variant=self.default_variant), variants

@@ -55,6 +55,27 @@ BALLS = Recipe(
     compute=Compute(compile=True),
 )
 
+_FORCING = SelfForcing(
+    900,
+    batch=32,
+    critic_updates=3,
+    guidance=0,
+    optimiser=replace(ADAM, lr=3e-5, betas=(0.5, 0.99), ema=0.95),
+    critic_optimiser=replace(ADAM, lr=2e-4, betas=(0.5, 0.99)),
+)
+DISTILLED = Recipe(
+    codec=BALLS.codec,
+    teacher=Teaching(8000, optimiser=Optimiser()),
+    window_chunks=2,
+    ode_pairs=OdeSampling(8192, batch=128, solver_steps=16),
+    ode_forward=OdeRegression(1000, batch=64, optimiser=Optimiser(lr=1e-3)),
+    ode_reverse=OdeRegression(1000, batch=64, optimiser=Optimiser(lr=1e-3)),
+    dmd_forward=_FORCING,
+    dmd_reverse=_FORCING,
+    ccl=replace(_FORCING, windows=40, lora_rank=16, cycle_weight=0.1),
+    compute=Compute(compile=True),
+)
+
 # Batches are per process: with four, CCL has the paper's batch of 4. docs/training.md gives the sources.
 PAPER = Recipe(
     world="longlive",
@@ -90,6 +111,7 @@ PENDULUM = PendulumRecipe(
 RECIPES: dict[str, Recipe | CorrectorRecipe | CustomRecipe] = {
     "tiny": TINY,
     "balls": BALLS,
+    "distilled": DISTILLED,
     "paper": PAPER,
     "corrector": CorrectorRecipe(),
     "custom": CustomRecipe(),

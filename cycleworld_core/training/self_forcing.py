@@ -103,7 +103,7 @@ def train_self_forcing(
     def advance(who: str, slot: int, last_step: int) -> tuple[Window, Tensor, dmd.Noising]:
         window = streams[who].advance(slot, last_step, who == "generator", cycle=who == "generator" and bool(corrector))
         window = replace(window, latents=flip(window.latents)) if reverse else window
-        return window, embed(world, window.prompts), dmd.Noising.random(window.latents)
+        return window, embed(world, window.prompts, window.opening), dmd.Noising.random(window.latents)
 
     def update(step: int, progress: float) -> dict[str, Tensor]:
         figures: dict[str, Tensor] = {}

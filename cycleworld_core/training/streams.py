@@ -25,6 +25,7 @@ class Window:
     prompts: Sequence[str]
     cycle: Tensor
     """L_cycle (Eq. 5): the mean discrepancy of the window's chunks."""
+    opening: bool = False
 
 
 @dataclass
@@ -56,7 +57,8 @@ class Streams:
             rollout.commit(chunk)
         # The cache is rebuilt from the history at the next window: it then depends on nothing but the checkpoint.
         rollout.release()
-        return Window(torch.cat(latents, 1), prompts, torch.stack(cycles).mean() if cycles else torch.zeros(()))
+        loss = torch.stack(cycles).mean() if cycles else torch.zeros(())
+        return Window(torch.cat(latents, 1), prompts, loss, opening=len(rollout) == self.window_chunks)
 
     def state(self) -> dict[str, Any]:
         mine = {str(slot): (number, rollout.latents) for slot, (number, rollout) in self.videos.items()}

@@ -1,7 +1,8 @@
 """Downloads, with errors that say what to do."""
 
 import errno
-from collections.abc import Iterator
+import shutil
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,6 +19,14 @@ def fetching(what: str) -> Iterator[None]:
         full = getattr(error, "errno", None) == errno.ENOSPC
         remedy = "Free some disk space" if full else "Check the name and the network, or use local files"
         raise Refusal(f"Cannot download {what}: {str(error).partition(chr(10))[0][:160]} {remedy}.") from error
+
+
+def room(repositories: Collection[str]) -> tuple[Path, int]:
+    """Where downloads go, and the bytes that these can have there: what is free, and what they already take."""
+    cache = Path(huggingface_hub.constants.HF_HUB_CACHE)
+    cache.mkdir(parents=True, exist_ok=True)
+    taken = sum(r.size_on_disk for r in huggingface_hub.scan_cache_dir(cache).repos if r.repo_id in repositories)
+    return cache, shutil.disk_usage(cache).free + taken
 
 
 def download(repository: str, file: str) -> Path:

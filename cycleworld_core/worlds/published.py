@@ -83,6 +83,9 @@ def _download(card: Card, known: catalogue.Published | None, files: Files) -> Fi
     if size:
         _need(psutil.virtual_memory().total, GB["memory"], "memory")
         _need(shutil.disk_usage(catalogue.home()).free, GB["world"], f"free disk space in {catalogue.home()}")
+        cache, room = hub.room([WAN, *([known.repository] if known else [])])
+        shared = cache.stat().st_dev == catalogue.home().stat().st_dev
+        _need(room, size + shared * GB["world"], f"disk space for downloads in {cache} (HF_HOME moves them)")
     if known:
         generator = files.generator or hub.download(known.repository, known.generator)
         lora = files.lora or (hub.download(known.repository, known.lora) if known.lora else None)

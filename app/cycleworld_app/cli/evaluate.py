@@ -30,9 +30,21 @@ def bound(args: Namespace) -> None:
 
 
 def experiment(args: Namespace) -> None:
+    if args.name == "lambda":
+        return _sweep(args)
     protocol, load = _protocol(args), partial(load_world, args.world, **options.world_options(args))
     variants = catalogue.variants(args.world)
     _deliver(args, args.name, lambda: experiments.experiment(args.name, load, variants, protocol))
+
+
+def _sweep(args: Namespace) -> None:
+    from cycleworld_core.training.sweep import sweep_lambda
+
+    require(args.out, "This experiment trains. Name a folder for it: --out DIR.")
+    unused = [name for name in ("corrector", "lora", "steps", "context", "compile") if getattr(args, name)]
+    require(not unused, f"This experiment tunes the world as it is stored. Leave --{''.join(unused[:1])} out.")
+    sweep = partial(sweep_lambda, args.world, args.variant or "untuned", args.device, _protocol(args))
+    _deliver(args, "lambda", lambda: sweep(args.out / "training"))
 
 
 def show(args: Namespace, name: str, report: Report) -> None:

@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from contextlib import ExitStack, nullcontext
+from itertools import chain
 
 from tqdm.auto import tqdm
 
@@ -13,6 +14,7 @@ from cycleworld_core.errors import require
 from cycleworld_core.io.files import claimed
 from cycleworld_core.io.run import check_output, remove_runs
 from cycleworld_core.io.text import located
+from cycleworld_core.sampling.overlap import deliver
 
 
 def generate(args: Namespace) -> None:
@@ -31,18 +33,19 @@ def generate(args: Namespace) -> None:
     cw.generate(world, min(timelines, key=lambda t: t.seconds), args.seed, guidance, start=start)
 
     with ExitStack() as stack:
-        folders, bar = [args.out], None
+        folders = [args.out]
         if len(timelines) > 1:
             stack.enter_context(claimed(args.out))
             check_output(args.out, args.overwrite)
             remove_runs(args.out)
             folders = [args.out / f"video-{n:0{len(str(len(timelines)))}}" for n in range(1, len(timelines) + 1)]
+        # The bar waits, so that a refusal of the first folder stands alone.
+        bar = stack.enter_context(tqdm(total=sum(t.chunks(world) for t in timelines), unit="chunk", delay=1e-6))
         for folder, timeline in zip(folders, timelines, strict=True):
+            rollout = cw.Rollout(world, args.seed, start=start, decode=False)
+            chunks = chain(rollout.history[:], cw.generate(world, timeline, guidance=guidance, rollout=rollout))
             with cw.Run.record(folder, world, args.seed, timeline, args.overwrite) as add:
-                bar = bar or stack.enter_context(tqdm(total=sum(t.chunks(world) for t in timelines), unit="chunk"))
-                for chunk in cw.generate(world, timeline, args.seed, guidance, start=start):
-                    add(chunk)
-                    bar.update()
+                deliver(rollout, chunks, add, lambda _: bar.update())
     print(args.out)
 
 

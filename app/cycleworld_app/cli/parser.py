@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from cycleworld_core import __version__
 from cycleworld_core.errors import Refusal
 
-RECIPES = ("tiny", "balls", "paper", "corrector", "custom", "pendulum")
-EXPERIMENTS = ("ablation", "eta", "budgets", "modes", "approximations", "detection")
+RECIPES = ("tiny", "balls", "distilled", "paper", "corrector", "custom", "pendulum")
+EXPERIMENTS = ("ablation", "lambda", "eta", "budgets", "modes", "approximations", "detection")
 
 
 class Parser(argparse.ArgumentParser):

@@ -237,20 +237,14 @@ class Actions:
         return None
 
     def _controls(self, world: World, guidance: Guidance | None) -> Changes:
-        ui, g, steps = self.ui, guidance or Guidance(), len(world.card.sampler.timesteps)
-        variants, (first, last) = self.shelf.variants(world.card.name), g.window or (1, steps)
+        ui, variants = self.ui, self.shelf.variants(world.card.name)
         return {
             ui.world: world.card.name,
             ui.variant: gr.update(choices=variants, value=world.variant),
             ui.rival_variant: gr.update(choices=variants, value=variants[-1]),
             ui.width: world.card.size[0],
             ui.height: world.card.size[1],
-            ui.cgi: gr.update(value=guidance is not None, interactive=world.corrector is not None),
-            ui.eta: gr.update(value=g.eta, maximum=max(100, g.eta)),
-            ui.k: gr.update(value=g.k or 1, maximum=max(8, g.k)),
-            ui.first: gr.update(value=first, maximum=max(2, steps)),
-            ui.last: gr.update(value=last, maximum=max(2, steps)),
-            ui.target: g.target,
+            **{getattr(ui, name): gr.update(**x) for name, x in layout.guidance_settings(world, guidance).items()},
             ui.heard: views.about(world),
             ui.pull_row: gr.update(visible=views.has_physics(world)),
         }

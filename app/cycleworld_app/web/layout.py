@@ -1,6 +1,7 @@
 """The page's controls. `actions.py` says what they do."""
 
 from importlib.resources import files
+from typing import Any
 
 import gradio as gr
 
@@ -40,6 +41,20 @@ def resource(name: str) -> str:
 def example(world: World) -> tuple[str, int]:
     prompts = world.card.examples[:4]
     return "\n".join(prompts), EVERY * len(prompts)
+
+
+def guidance_settings(world: World, guidance: Guidance | None) -> dict[str, dict[str, Any]]:
+    """How each of the guidance controls shows these settings."""
+    g, steps = guidance or Guidance(), len(world.card.sampler.timesteps)
+    first, last = g.window or (1, steps)
+    return {
+        "cgi": {"value": guidance is not None, "interactive": world.corrector is not None},
+        "eta": {"value": g.eta, "maximum": max(100, g.eta)},
+        "k": {"value": g.k or 1, "maximum": max(8, g.k)},
+        "first": {"value": first, "maximum": max(2, steps)},
+        "last": {"value": last, "maximum": max(2, steps)},
+        "target": {"value": g.target},
+    }
 
 
 class Layout:
@@ -93,22 +108,21 @@ class Layout:
         self.heard = gr.HTML(views.about(world), elem_id="heard")
 
     def _guidance(self, world: World, guidance: Guidance | None) -> None:
-        g, steps = guidance or Guidance(), len(world.card.sampler.timesteps)
-        first, last = g.window or (1, steps)
+        shown = guidance_settings(world, guidance)
         with gr.Group():
             self.cgi = gr.Checkbox(
-                guidance is not None, label="Cycle-guided inference (CGI)", interactive=world.corrector is not None,
+                **shown["cgi"], label="Cycle-guided inference (CGI)",
                 info="Nudge each chunk until the one before can be predicted from it. Changes act on the next chunk.",
             )  # fmt: skip
             with gr.Row():
-                self.eta = gr.Slider(0, max(100, g.eta), g.eta, step=0.5, label="η", info="Size of each nudge")
-                self.k = gr.Slider(1, max(8, g.k), g.k or 1, step=1, label="K", info="Nudges per denoising step")
+                self.eta = gr.Slider(0, **shown["eta"], step=0.5, label="η", info="Size of each nudge")
+                self.k = gr.Slider(1, **shown["k"], step=1, label="K", info="Nudges per denoising step")
             with gr.Row():
-                self.first = gr.Slider(1, max(2, steps), first, step=1, label="Window from", info="First guided step")
-                self.last = gr.Slider(1, max(2, steps), last, step=1, label="Window to", info="Last guided step")
+                self.first = gr.Slider(1, **shown["first"], step=1, label="Window from", info="First guided step")
+                self.last = gr.Slider(1, **shown["last"], step=1, label="Window to", info="Last guided step")
             with gr.Accordion("Target and the paper's budgets", open=False):
                 choices = [("noisy latent, as in the paper", "noisy"), ("clean estimate, cheaper", "clean")]
-                self.target = gr.Radio(choices, value=g.target, label="Target", info="What the nudge moves")
+                self.target = gr.Radio(choices, **shown["target"], label="Target", info="What the nudge moves")
                 self.budget = gr.Radio(list(BUDGETS), label="Budget", info="K × guided steps, at equal cost")
 
     def _prompts(self, world: World) -> None:

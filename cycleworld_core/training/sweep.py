@@ -1,0 +1,22 @@
+"""The paper's sweep over λ: the one experiment that has to train."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from cycleworld_core.evaluation.experiments import compare
+from cycleworld_core.evaluation.report import Report
+from cycleworld_core.evaluation.trials import Protocol, scored_world
+from cycleworld_core.training.pipeline import Recipe
+from cycleworld_core.training.recipes import BALLS
+from cycleworld_core.worlds.loading import load_world
+
+VARIANTS = {0: "baseline", 0.05: "ccl-0.05", 0.1: "ccl", 0.2: "ccl-0.2"}
+TUNING = Recipe(ccl=replace(BALLS.ccl, cycle_weight=0.1), sweep=(0.05, 0.2), compute=BALLS.compute)
+
+
+def sweep_lambda(world: str, variant: str, device: str | None, protocol: Protocol, out: Path) -> Report:
+    """Tune one variant of a world of balls at each λ, resumably, and score the results without guidance."""
+    scored_world(load_world(world, variant=variant, device=device)).need_corrector()
+    tuned = replace(TUNING, world=world, variant=variant, compute=replace(TUNING.compute, device=device)).train(out)
+    arms = {f"λ = {x}": (load_world(tuned, variant=name, device=device), None) for x, name in VARIANTS.items()}
+    return compare("Weight of the cycle loss", arms, protocol)

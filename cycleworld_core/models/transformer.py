@@ -5,6 +5,7 @@ Latents are [batch, frames, channels, height, width]. Timesteps are one number o
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -177,7 +178,10 @@ class CausalWan(nn.Module):
         arguments = (h, time, angles, text.layers[i], text.bias, partial(past.join, i))
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(self.blocks[i], *arguments, use_reentrant=False, preserve_rng_state=False)
-        return self.blocks[i](*arguments)
+        frozen = self._times is not None and not (self.training or self.compiled or torch.is_grad_enabled())
+        # Autograd's bookkeeping is a tenth of a small pass. Only a cache can do without it: it copies the keys.
+        with torch.inference_mode() if frozen and isinstance(past, RollingCache) else nullcontext():
+            return self.blocks[i](*arguments)
 
     def _embed(self, x: Tensor, t: Time, start: int) -> tuple[Tensor, Tensor, Tensor, Rotation]:
         c, weight = self.config, self.patch_embedding.weight

@@ -1,0 +1,78 @@
+"""What each stage of the paper's pipeline learns, on `balls`: python benchmarks/stages.py OUT
+
+It trains the recipe `distilled` into OUT, or resumes it, and scores each stage's result beside its start.
+"""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+import cycleworld_core as cw
+from cycleworld_core.cycle.reverse import predecessor
+from cycleworld_core.evaluation.physics import intact_pictures
+from cycleworld_core.evaluation.report import Cell, Report
+from cycleworld_core.evaluation.statistics import Tally
+from cycleworld_core.evaluation.tracking import track
+from cycleworld_core.evaluation.trials import SIZE, Protocol, codec_ceiling, run_trials
+from cycleworld_core.models.ball_codec import BallCodec, to_maps
+from cycleworld_core.models.corrector import Corrector
+from cycleworld_core.models.transformer import CausalWan
+from cycleworld_core.training.ball_clips import BallClips
+from cycleworld_core.training.data import Clips
+from cycleworld_core.training.recipes import DISTILLED
+from cycleworld_core.worlds.parts import load_part
+
+PROTOCOL = Protocol(seeds=128, seconds=5)
+UNSEEN = 10**9  # a training step that no recipe reaches, whose clips come from simulations of their own
+Row = dict[str, Cell]
+
+
+def teacher_scores(teacher: CausalWan, clips: Clips) -> Row:
+    clean, sigma = clips.latents.flatten(1, 2), 0.8
+    noisy = torch.lerp(clean, torch.randn_like(clean), sigma)
+    estimate = teacher.denoise(noisy, 1000 * sigma, sigma, teacher.read(clips.text[:, 0]))
+    return {"error": Tally.of((estimate - clean).square().flatten(1).numpy()).estimate()}
+
+
+def reverse_scores(world: cw.World, network: CausalWan, clips: Clips) -> Row:
+    (previous, x), reverse = clips.latents.unbind(1), Corrector(network).given(clips.text[:, 0])
+    guess, present = predecessor(reverse, x, torch.randn_like(x)), to_maps(previous).amax((1, 3, 4)) > 1
+    intact = intact_pictures(track(world.codec.frames(guess, (SIZE, SIZE), {}).numpy()), present.numpy())
+    return {
+        "error": Tally.of((guess - previous).square().flatten(1).numpy()).estimate(),
+        "intact": Tally.of(intact).estimate(),
+    }
+
+
+def forward_scores(world: cw.World, generator: CausalWan, protocol: Protocol = PROTOCOL) -> Row:
+    trials = run_trials(replace(world, generator=generator), protocol, monitor=True)
+    scores = {name: trials.scores()[name] for name in ("intact", "physics_error")}
+    return {name: tally.estimate() for name, tally in {**scores, "D": Tally.of(trials.discrepancy)}.items()}  # type: ignore[arg-type]
+
+
+@torch.no_grad()
+def measure(out: Path, world: cw.World) -> Report:
+    def result(stage: str) -> CausalWan:
+        return load_part(out / stage / "result", CausalWan)
+
+    torch.manual_seed(0)
+    clips, rows = BallClips().clips(UNSEEN, 512, 2, steady=True), dict[str, Row]()
+    for name, codec in (("codec, untrained", BallCodec(world.codec.config)), ("codec", world.codec)):
+        rows[name] = {
+            "intact": codec_ceiling(replace(world, codec=codec), Protocol(16, 5)).scores()["intact"].estimate()
+        }
+    rows["teacher, untrained"] = teacher_scores(CausalWan(world.generator.config), clips)
+    rows["teacher"] = teacher_scores(result("teacher"), clips)
+    for stage in ("teacher", "ode_forward", "dmd_forward", "baseline", "ccl"):
+        rows[f"G: {stage}"] = forward_scores(world, result(stage))
+    for stage in ("teacher", "ode_reverse", "dmd_reverse"):
+        rows[f"R: {stage}"] = reverse_scores(world, result(stage), clips)
+    return Report("What each stage learns", vars(PROTOCOL), rows)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    print(measure(Path(sys.argv[1]), cw.load_world(DISTILLED.train(Path(sys.argv[1])))).markdown())

@@ -6,6 +6,7 @@ It trains the recipe `distilled` into OUT, or resumes it, and scores each stage'
 import sys
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
@@ -19,9 +20,13 @@ from cycleworld_core.evaluation.trials import SIZE, Protocol, codec_ceiling, run
 from cycleworld_core.models.ball_codec import BallCodec, to_maps
 from cycleworld_core.models.corrector import Corrector
 from cycleworld_core.models.transformer import CausalWan
+from cycleworld_core.training import ode
 from cycleworld_core.training.ball_clips import BallClips
 from cycleworld_core.training.data import Clips
+from cycleworld_core.training.job import Job
+from cycleworld_core.training.prompts import read_stories
 from cycleworld_core.training.recipes import DISTILLED
+from cycleworld_core.training.teacher import Faculty
 from cycleworld_core.worlds.parts import load_part
 
 PROTOCOL = Protocol(seeds=128, seconds=5)
@@ -46,9 +51,18 @@ def reverse_scores(world: cw.World, network: CausalWan, clips: Clips) -> Row:
     }
 
 
-def forward_scores(world: cw.World, generator: CausalWan, protocol: Protocol = PROTOCOL) -> Row:
-    trials = run_trials(replace(world, generator=generator), protocol, monitor=True)
-    scores = {name: trials.scores()[name] for name in ("intact", "physics_error")}
+def jump_scores(world: cw.World, network: CausalWan, pairs: ode.Trajectories, reverse: bool) -> Row:
+    """The error of one jump from pure noise to the end of the teacher's trajectory."""
+    errors = []
+    for states, text in map(pairs.get, range(pairs.count)):
+        x = (states.flip(1) if reverse else states).float()
+        errors.append(ode.ode_loss(network, world.card.sampler, x[:1], torch.ones(1), text[None], x[-1:]).item())
+    return {"jump_error": Tally.of(errors).estimate()}
+
+
+def forward_scores(world: cw.World, generator: CausalWan) -> Row:
+    trials = run_trials(replace(world, generator=generator), PROTOCOL, monitor=True)
+    scores = {name: x for name, x in trials.scores().items() if name in ("intact", "fault_rate", "physics_error")}
     return {name: tally.estimate() for name, tally in {**scores, "D": Tally.of(trials.discrepancy)}.items()}  # type: ignore[arg-type]
 
 
@@ -69,6 +83,11 @@ def measure(out: Path, world: cw.World) -> Report:
         rows[f"G: {stage}"] = forward_scores(world, result(stage))
     for stage in ("teacher", "ode_reverse", "dmd_reverse"):
         rows[f"R: {stage}"] = reverse_scores(world, result(stage), clips)
+    with TemporaryDirectory() as folder:
+        faculty = Faculty(result("teacher"), result("teacher"), read_stories(world, None), DISTILLED.window_chunks)
+        pairs = ode.trajectories(Job(Path(folder), UNSEEN), world, faculty, replace(DISTILLED.ode_pairs, pairs=256))
+        for row in ("G: teacher", "G: ode_forward", "R: teacher", "R: ode_reverse"):
+            rows[row] |= jump_scores(world, result(row[3:]), pairs, reverse=row[0] == "R")
     return Report("What each stage learns", vars(PROTOCOL), rows)
 
 

@@ -348,3 +348,12 @@ def test_a_teacher_is_told_the_right_balls_or_none():
     named, shown = clips.text[:, 0, 1:].any(-1), to_maps(clips.latents[:, 0]).amax((1, 3, 4)) > 1
     told = named.any(1)
     assert 16 < told.sum() < 48 and torch.equal(named[told], shown[told])
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.parametrize("muon", [False, True])
+def test_each_optimiser_moves_every_weight_that_is_trained(tmp_path, lora_rank, muon):
+    learner = Learner(Job(tmp_path).trainee(random_network(0), lora_rank), Optimiser(muon=muon))
+    before = [p.detach().clone() for p in learner.parameters]
+    learner.learn(lambda slot: sum(p.sum() for p in learner.parameters), 0.5)
+    assert before and not any(map(torch.equal, before, learner.parameters))

@@ -44,9 +44,9 @@ class Learner:
         inner = {name for name, p in trained.items() if config.muon and p.ndim == 2 and "blocks." in name}
         rest = [p for name, p in trained.items() if name not in inner]
         decay = 0 if inner else config.weight_decay
-        self.optimisers: list[torch.optim.Optimizer] = [
-            torch.optim.AdamW(rest, config.lr, config.betas, weight_decay=decay, fused=True)
-        ]
+        self.optimisers: list[torch.optim.Optimizer] = []
+        if rest:  # An adapter has only matrices.
+            self.optimisers.append(torch.optim.AdamW(rest, config.lr, config.betas, weight_decay=decay, fused=True))
         if inner:
             matrices = [p for name, p in trained.items() if name in inner]
             self.optimisers.append(

@@ -60,8 +60,8 @@ _FORCING = SelfForcing(
     batch=32,
     critic_updates=3,
     guidance=0,
-    optimiser=replace(ADAM, lr=3e-5, betas=(0.5, 0.99), ema=0.95),
-    critic_optimiser=replace(ADAM, lr=2e-4, betas=(0.5, 0.99)),
+    optimiser=Optimiser(lr=2e-4, betas=(0.5, 0.99), weight_decay=0, decay=0, ema=0.9),
+    critic_optimiser=Optimiser(lr=5e-4, betas=(0.5, 0.99), weight_decay=0, decay=0),
 )
 DISTILLED = Recipe(
     codec=BALLS.codec,
@@ -72,7 +72,7 @@ DISTILLED = Recipe(
     ode_reverse=OdeRegression(1000, batch=64, optimiser=Optimiser(lr=1e-3)),
     dmd_forward=_FORCING,
     dmd_reverse=_FORCING,
-    ccl=replace(_FORCING, windows=40, lora_rank=16, cycle_weight=0.1),
+    ccl=replace(_FORCING, steps=450, windows=40, lora_rank=16, cycle_weight=0.1),
     compute=Compute(compile=True),
 )
 

@@ -12,6 +12,7 @@ import torch
 
 import cycleworld_core as cw
 from cycleworld_core.cycle.reverse import predecessor
+from cycleworld_core.evaluation.experiments import compare
 from cycleworld_core.evaluation.physics import intact_pictures
 from cycleworld_core.evaluation.report import Cell, Report
 from cycleworld_core.evaluation.statistics import Tally
@@ -26,7 +27,9 @@ from cycleworld_core.training.data import Clips
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.prompts import read_stories
 from cycleworld_core.training.recipes import DISTILLED
+from cycleworld_core.training.self_forcing import train_self_forcing
 from cycleworld_core.training.teacher import Faculty
+from cycleworld_core.training.workshop import open_workshop
 from cycleworld_core.worlds.parts import load_part
 
 PROTOCOL = Protocol(seeds=128, seconds=5)
@@ -91,7 +94,22 @@ def measure(out: Path, world: cw.World) -> Report:
     return Report("What each stage learns", vars(PROTOCOL), rows)
 
 
+def with_a_good_corrector(out: Path, world: cw.World) -> Report:
+    """The distilled R is as weak as G. That of `balls` reads the same code, and has learned from true clips."""
+    start, teacher = (load_part(out / stage / "result", CausalWan) for stage in ("dmd_forward", "teacher"))
+    faculty = Faculty(teacher, teacher, read_stories(world, None), DISTILLED.window_chunks)
+    student = replace(world, generator=start, corrector=cw.load_world("balls").corrector)
+    config = replace(DISTILLED.ccl, cycle_scale=3)
+    with open_workshop(out, DISTILLED.compute, needs_gpu=False) as shop:
+        tuned = shop.stage("ccl-balls", config, start, lambda job: train_self_forcing(job, student, faculty, config))
+    arms = {"baseline": cw.load_world(out, variant="baseline"), "ccl": world}
+    arms["ccl, with the corrector of balls"] = replace(world, generator=tuned)
+    return compare("CCL on a weak generator", {name: (w, None) for name, w in arms.items()}, Protocol(128, 60))
+
+
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
-    print(measure(Path(sys.argv[1]), cw.load_world(DISTILLED.train(Path(sys.argv[1])))).markdown())
+    trained = cw.load_world(DISTILLED.train(Path(sys.argv[1])))
+    for report in (measure, with_a_good_corrector):
+        print(report(Path(sys.argv[1]), trained).markdown(), end="\n\n")

@@ -100,8 +100,13 @@ def with_a_good_corrector(out: Path, world: cw.World) -> Report:
     faculty = Faculty(teacher, teacher, read_stories(world, None), DISTILLED.window_chunks)
     student = replace(world, generator=start, corrector=cw.load_world("balls").corrector)
     config = replace(DISTILLED.ccl, cycle_scale=3)
-    with open_workshop(out, DISTILLED.compute, needs_gpu=False) as shop:
-        tuned = shop.stage("ccl-balls", config, start, lambda job: train_self_forcing(job, student, faculty, config))
+    with open_workshop(out, "a world of balls", DISTILLED.compute, needs_gpu=False) as shop:
+        tuned = shop.stage(
+            "ccl-balls",
+            config,
+            start,
+            lambda job: train_self_forcing(replace(job, draws="ccl"), student, faculty, config),
+        )
     arms = {"baseline": cw.load_world(out, variant="baseline"), "ccl": world}
     arms["ccl, with the corrector of balls"] = replace(world, generator=tuned)
     return compare("CCL on a weak generator", {name: (w, None) for name, w in arms.items()}, Protocol(128, 60))

@@ -85,10 +85,10 @@ def test_recorded_passes_agree_and_are_not_recorded_again(monkeypatch):
         return recorded[-1]
 
     monkeypatch.setattr(Graphs, "record", record)
-    world, prompts = random_world(), [*"aaaaab", torch.ones(90, 8), *"cccc"]
+    world, prompts = random_world(), [*"aaaaab", torch.ones(90, 8), *"c" * 10]
     world.generator.graphed = True
-    close(play(world, range(11), prompts), play(random_world(), range(11), prompts))
-    assert len(recorded) == 7  # four while the context fills, and one for each slot of the ring
+    close(play(world, range(17), prompts), play(random_world(), range(17), prompts))
+    assert len(recorded) == 3  # one for each slot of the ring
 
 
 def test_the_attention_that_the_device_supports_comes_first():
@@ -122,4 +122,4 @@ def test_the_gpu_agrees_with_the_cpu(dtype, compiled, tolerance):
     for network in networks(world):
         network.to(dtype)
     accelerate(world, compiled)  # with CUDA graphs
-    close(play(world, [10] * 6, "aaaaab"), play(random_world(), [10] * 6, "aaaaab"), tolerance)
+    close(*(play(each, [10] * 9, "aaaaaaaab") for each in (world, random_world())), tolerance)

@@ -69,6 +69,10 @@ def test_the_sweep_tunes_one_generator_for_each_lambda(cli, tmp_path, monkeypatc
     assert len({report["rows"][f"λ = {weight}"]["physics_error"]["value"] for weight in sweep.VARIANTS}) == 4
 
 
+def test_a_world_without_a_ceiling_reports_none(cli):
+    cli("eval", "physics", "--world", "pendulum", "--ceiling", refused="no ceiling")
+
+
 def test_the_discrepancy_ranks_misplaced_balls_above_chance(cli):
     rows = json.loads(cli("eval", "experiment", "detection", "--seeds", 24, "--seconds", 15, "--json"))["rows"]
     assert rows["a ball off by a radius"]["area_under_ROC"]["value"] > 0.6

@@ -184,3 +184,12 @@ def test_the_discrepancy_jumps_at_a_disturbance(balls):
 def test_bad_settings_are_refused(bad):
     with pytest.raises(cw.Refusal):
         cw.Guidance(**bad)
+
+
+def test_the_halves_of_a_step_work_under_a_callers_inference_mode():
+    rollout = play(None, 2)
+    with torch.inference_mode():
+        rollout.release()
+        rollout.prepare("a")
+        inside = rollout.denoise("a", cw.Guidance()).latent
+    assert torch.equal(inside, rollout.step("a", cw.Guidance()).latent)

@@ -1,6 +1,7 @@
 """The playground's logic, from Python."""
 
 import csv
+import shutil
 
 import numpy as np
 import pytest
@@ -8,10 +9,12 @@ import torch
 from PIL import Image
 
 import cycleworld_core as cw
+from cycleworld_app.web.shelf import Shelf
 from cycleworld_core.errors import explain
 from cycleworld_core.io.video import read_pictures
 from cycleworld_core.playground.session import Rival, Session
 from cycleworld_core.playground.slots import Slots
+from cycleworld_core.worlds import catalogue
 from support import RED, close
 
 PLAN = cw.Timeline({0: RED, 3: "gravity pulls up"}, 4.5)
@@ -138,3 +141,10 @@ def test_visitors_queue_in_order_and_the_idle_give_way():
 
 def test_running_out_of_memory_comes_with_a_remedy():
     assert "smaller size" in explain(torch.OutOfMemoryError("CUDA out of memory"))
+
+
+def test_the_shelf_keeps_one_copy_of_a_worlds_default_variant():
+    shutil.copytree(catalogue.find("balls"), catalogue.home() / "other")
+    shelf = Shelf()
+    assert shelf.get("other") is shelf.get("other", "baseline") is not shelf.get("other", "ccl")
+    assert shelf.variants("other") == list(shelf.first.variants) and not shelf.offers_full_size

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 import cycleworld_core as cw
 from cycleworld_core.models.ball_codec import to_maps
 from cycleworld_core.models.schedule import Sampler, sigma_at
-from cycleworld_core.training import dmd, ode
+from cycleworld_core.training import dmd, ode, sweep
 from cycleworld_core.training.ball_clips import BallClips
 from cycleworld_core.training.denoising import Denoising, pair_loss, train_denoiser
 from cycleworld_core.training.job import Job
@@ -23,6 +23,7 @@ from cycleworld_core.training.self_forcing import SelfForcing, window_loss
 from cycleworld_core.training.streams import Streams
 from cycleworld_core.training.teacher import Faculty
 from cycleworld_core.worlds.parts import WEIGHTS
+from cycleworld_core.worlds.saving import building
 from support import (
     COMMAND,
     ENVIRONMENT,
@@ -357,3 +358,51 @@ def test_each_optimiser_moves_every_weight_that_is_trained(tmp_path, lora_rank, 
     before = [p.detach().clone() for p in learner.parameters]
     learner.learn(lambda slot: sum(p.sum() for p in learner.parameters), 0.5)
     assert before and not any(map(torch.equal, before, learner.parameters))
+
+
+@pytest.mark.parametrize(
+    "options, words",
+    [
+        ("balls --ccl.dmd-weight 1", "need a teacher"),
+        ("tiny --ode-pairs.pairs 0", "ode_pairs.pairs"),
+        ("tiny --window-chunks 0", "window_chunks"),
+        ("tiny --sweep 0.2 --ccl.steps 0", "sweep needs"),
+        ("tiny --sweep 0.2 --ccl.alternate", "one corrector"),
+        ("distilled --ode-reverse.steps 0 --dmd-reverse.steps 0", "needs a corrector"),
+        ("tiny --data {}", "knows none of the words"),
+    ],
+)
+def test_what_a_late_stage_cannot_use_is_refused_before_the_first(cli, tmp_path, options, words):
+    (tmp_path / "prompts.txt").write_text("a cat surfing\n")
+    arguments = [word.format(tmp_path / "prompts.txt") for word in options.split()]
+    cli("train", *arguments, "--out", tmp_path / "out", refused=words)
+    assert not (tmp_path / "out" / "codec").exists()
+
+
+def test_a_folder_serves_one_kind_of_training(tiny, cli):
+    cli("train", "corrector", "--world", tiny / "world", "--out", tiny, refused="for training a world of balls")
+    with pytest.raises(cw.Refusal, match="not a tuned world"):
+        replace(sweep.TUNING, world="balls").train(tiny)
+
+
+def test_arms_with_the_same_lambda_end_with_the_same_weights(tmp_path):
+    skipped = dict.fromkeys(("ode_forward", "ode_reverse"), ode.OdeRegression())
+    replace(TINY, sweep=(0.1,), dmd_forward=SelfForcing(), dmd_reverse=SelfForcing(), **skipped).train(tmp_path)
+    ccl, twin, baseline = (
+        load_file(tmp_path / name / "adapter" / "adapter_model.safetensors") for name in ("ccl", "ccl-0.1", "baseline")
+    )
+    assert all(torch.equal(ccl[key], twin[key]) for key in ccl)
+    assert not all(torch.equal(ccl[key], baseline[key]) for key in ccl)
+
+
+def test_a_result_survives_when_its_folder_cannot_be_replaced(tmp_path, monkeypatch):
+    (tmp_path / "world").mkdir()
+    (tmp_path / "world" / "weights").touch()
+
+    def in_use(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(type(tmp_path), "rename", in_use)
+    with pytest.raises(PermissionError), building(tmp_path / "world"):
+        pass
+    assert (tmp_path / "world" / "weights").exists()

@@ -13,7 +13,7 @@ from cycleworld_core.cycle.guidance import Guidance, Guide
 from cycleworld_core.errors import require
 from cycleworld_core.evaluation.physics import by_chunk, faulty_chunks, intact_pictures, physics_error
 from cycleworld_core.evaluation.report import Cell, Report, world_settings
-from cycleworld_core.evaluation.statistics import Estimate, Tally
+from cycleworld_core.evaluation.statistics import Estimate, Tally, resamples
 from cycleworld_core.evaluation.trials import Protocol, codec_ceiling, run_trials, scored_world
 from cycleworld_core.models.corrector import Corrector, Pairing, Reverse
 from cycleworld_core.models.world import World
@@ -29,6 +29,7 @@ INTERVALS = "Brackets hold 95% intervals, from resampling videos."
 
 def physics(world: World, protocol: Protocol, guidance: Guide | None = None, ceiling: bool = False) -> Report:
     if world.card.name == "pendulum":
+        require(not ceiling, "The pendulum's codec loses nothing, so it has no ceiling to measure.")
         scores = {"energy_drift": energy_drift(world, protocol, guidance)}
     else:
         world = scored_world(world)
@@ -74,14 +75,14 @@ def with_repeater(world: World) -> World:
     return replace(world, corrector=replace(repeater, pairing=Pairing(scales)))
 
 
-def experiment(name: str, load: Loader, variants: list[str], protocol: Protocol) -> Report:
+def experiment(name: str, load: Loader, protocol: Protocol) -> Report:
     """`load` takes options of `load_world`."""
     world, paper = load(), Guidance()
     world.need_corrector()
     off: Arms = {"CGI off": (world, None)}
     match name:
         case "ablation":
-            worlds = {v: load(variant=v) for v in sorted(variants, key=lambda v: v != "baseline")}
+            worlds = {v: load(variant=v) for v in sorted(world.variants, key=lambda v: v != "baseline")}
             arms = {v + label: (w, g) for label, g in (("", None), (" + CGI", paper)) for v, w in worlds.items()}
             first, base = next(iter(worlds.items()))
             return compare("Ablation", {**arms, f"{first} + CGI by repetition": (with_repeater(base), paper)}, protocol)
@@ -127,7 +128,4 @@ def _area(score: Any, wrong: Any, eligible: Any) -> Estimate:
         bad, good = (score[videos][(mask & eligible)[videos]] for mask in (wrong, ~wrong))
         return mannwhitneyu(bad, good).statistic / (len(bad) * len(good)) if len(bad) and len(good) else np.nan
 
-    n = len(score)
-    return Estimate.of(
-        np.array([area(v) for v in (np.arange(n), *np.random.default_rng(0).integers(n, size=(200, n)))]), n
-    )
+    return Estimate.of(np.array([area(videos) for videos in resamples(len(score), 200)]), len(score))

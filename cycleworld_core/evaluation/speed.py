@@ -37,7 +37,7 @@ def time_stages(world: World, guidance: Guide | None, chunks: int = 20) -> Repor
         began = time.perf_counter()
         yield
         if world.device.type != "cpu":
-            torch.accelerator.synchronize()
+            torch.accelerator.synchronize(world.device)
         seconds[stage].append(time.perf_counter() - began)
 
     sampler, (first, *others) = world.card.sampler, world.card.examples

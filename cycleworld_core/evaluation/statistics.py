@@ -9,6 +9,11 @@ from numpy.typing import ArrayLike, NDArray
 RESAMPLES = 2000
 
 
+def resamples(videos: int, count: int) -> NDArray[np.int64]:
+    """Indices of all the videos, followed by `count` draws with replacement."""
+    return np.concatenate([np.arange(videos)[None], np.random.default_rng(0).integers(videos, size=(count, videos))])
+
+
 @dataclass(frozen=True)
 class Estimate:
     value: float | None
@@ -46,7 +51,7 @@ class Tally:
     def estimate(self, minus: "Tally | None" = None) -> Estimate:
         """The score, or its paired difference from that of the same seeds under another setting."""
         n = len(self.total)
-        picks = np.concatenate([np.arange(n)[None], np.random.default_rng(0).integers(n, size=(RESAMPLES, n))])
+        picks = resamples(n, RESAMPLES)
         return Estimate.of(self._ratio(picks) - (minus._ratio(picks) if minus else 0), n)
 
     def _ratio(self, picks: NDArray[np.int64]) -> NDArray[np.float64]:

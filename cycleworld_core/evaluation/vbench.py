@@ -84,7 +84,10 @@ def score_videos(
     (work / "videos").mkdir(parents=True, exist_ok=True)
     for path in files:
         if not (target := work / "videos" / path.name).exists():
-            (os.link if path.stat().st_dev == work.stat().st_dev else shutil.copy)(path, target)
+            try:
+                os.link(path, target)
+            except OSError:  # another disk, or one without links
+                shutil.copy(path, target)
     long = ["--mode", "long_vbench_standard", "--dev_flag"] if "long" in scorer.script else []
     scores = {}
     for dimension in tqdm(dimensions, "scoring"):

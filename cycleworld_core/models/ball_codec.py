@@ -59,7 +59,8 @@ class BallCodec(VideoCodec):
         return cells, cells
 
     def encode(self, pictures: Tensor) -> Tensor:
-        layers = self.separate(F.adaptive_avg_pool2d(pictures.flatten(0, 1), FIELD))
+        coarse = F.adaptive_avg_pool2d(pictures.flatten(0, 1).cpu(), FIELD)  # MPS pools only by whole factors.
+        layers = self.separate(coarse.to(pictures.device))
         return to_latents(self.encoder(layers.flatten(-2)).view(*pictures.shape[:2], LAYERS, MAP, MAP))
 
     def fields(self, latents: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """CUDA graphs: record a pass's kernels once, and launch them all at once from then on."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from threading import Lock
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 Pass = Callable[[Sequence[Tensor]], Tensor]
+PATIENCE = 4  # Recording costs more than a chunk's passes save, so only what comes up again is recorded.
 _RECORDING = Lock()  # A process can record only one graph at a time.
 _stream = cache(torch.cuda.Stream)
 
@@ -19,10 +21,14 @@ class Graphs:
     def __init__(self) -> None:
         self.inputs: dict[Hashable, list[Tensor]] = {}
         self.replays: dict[Hashable, Callable[[], Tensor]] = {}
+        self.uses = Counter[Hashable]()
         self.pool: Any = None
 
     def run(self, key: Hashable, function: Pass, inputs: Sequence[Tensor]) -> Tensor:
         """`key` names all that the function depends on, besides its inputs and tensors that stay in place."""
+        self.uses[key] += 1
+        if self.uses[key] <= PATIENCE:
+            return function(inputs)
         layout = tuple((x.shape, x.dtype) for x in inputs)
         if layout not in self.inputs:
             self.inputs[layout] = [torch.empty_like(x) for x in inputs]

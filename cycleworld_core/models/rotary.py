@@ -19,7 +19,7 @@ def _rotation(head_dim: int, start: int, grid: tuple[int, int, int], device: tor
         # float64 keeps the angles exact however long the video grows.
         position = torch.arange(grid[axis], dtype=torch.float64) + (0 if axis else start)
         angle = position[:, None] * 10000 ** (-torch.arange(0, n, 2, dtype=torch.float64) / n)
-        turn = torch.stack([angle.cos(), angle.sin()], -1).float().to(device, non_blocking=True)
+        turn = torch.stack([angle.cos(), angle.sin()], -1).float().to(device, non_blocking=device.type == "cuda")
         along = [size if i == axis else 1 for i, size in enumerate(grid)]
         runs.append(turn.view(*along, n // 2, 2).expand(*grid, -1, 2))
     return torch.cat(runs, -2).view(-1, 1, 1, head_dim // 2, 2)

@@ -41,6 +41,8 @@ class World:
     variant: str | None = None
     hashes: Mapping[str, str] = field(default_factory=dict)
     """SHA-256 of each part's weight file."""
+    variants: tuple[str, ...] = ()
+    """All that are stored with it, the default first."""
 
     @property
     def device(self) -> torch.device:

@@ -1,7 +1,8 @@
 """Decoding and saving a chunk while the next one is being made."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import replace
 
 from cycleworld_core.sampling.chunk import Chunk
@@ -21,7 +22,14 @@ def deliver(rollout: Rollout, chunks: Iterable[Chunk], *receivers: Callable[[Chu
 
     with ThreadPoolExecutor(1) as thread:
         behind = thread.submit(lambda: None)
-        for chunk in chunks:
+        try:
+            for chunk in chunks:
+                behind.result()
+                behind = thread.submit(hand_over, chunk)
+                if rollout.world.device.type == "mps":  # It cannot serve two threads at once.
+                    behind.result()
+        finally:
+            while not behind.done():  # The receivers' files must outlive their last write.
+                with suppress(KeyboardInterrupt):
+                    wait([behind])
             behind.result()
-            behind = thread.submit(hand_over, chunk)
-        behind.result()

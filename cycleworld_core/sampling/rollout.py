@@ -93,6 +93,7 @@ class Rollout:
             log.warning("Chunk %d: dropped %d guidance updates that were not finite.", chunk.index, chunk.dropped)
         return replace(chunk, frames=frames)
 
+    @torch.inference_mode(False)
     def denoise(
         self,
         prompt: Prompt | Sequence[Prompt],
@@ -132,6 +133,7 @@ class Rollout:
         count: Any = torch.stack(dropped).sum() if dropped else 0  # Reading it waits for the device, so `commit` does.
         return Chunk(n, n * world.chunk_seconds, x0, rows, guidance, disturbance, dropped=count)
 
+    @torch.inference_mode(False)
     def prepare(self, prompt: Prompt | Sequence[Prompt]) -> Context:
         """Run the context pass or the switch that the next chunk needs. `denoise` does it when it is due."""
         rows = as_rows(prompt, len(self.seeds))

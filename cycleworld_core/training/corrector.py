@@ -61,7 +61,7 @@ class CorrectorRecipe:
         prompts = [story[0] for story in read_stories(world, self.data)]
         together = 1 if large else min(64, math.ceil((self.videos or 640) / 10))
         shards = max(2, math.ceil((self.videos or (384 if large else 4096)) / together))
-        config = self.denoising(large)
+        config, compute = self.denoising(large), replace(self.compute, recompute=self.compute.recompute or large)
 
         def make(number: int) -> Shard:
             texts = [prompts[i] for i in torch.randint(len(prompts), (together,))]
@@ -72,7 +72,7 @@ class CorrectorRecipe:
                 rollout.step(texts)
             return {"latents": rollout.latents, "text": embed(world, texts)}
 
-        with open_workshop(out, replace(self.compute, recompute=self.compute.recompute or large), large) as shop:
+        with open_workshop(out, "a corrector", compute, large) as shop:
             world.generator.to(shop.job.device).fuse()
             light = world.generator.config.light()
             start = shop.fresh("fitting", lambda: CausalWan(light)) if self.kind == "light" else world.generator
@@ -107,7 +107,7 @@ class CorrectorRecipe:
         steps, batch = ((8000, 4) if light else (2000, 1)) if large else (3000, 64)
         return Denoising(
             self.steps or steps,
-            self.batch or batch,
+            batch=self.batch or batch,
             pure_noise_share=1.0,  # R is only ever asked at the first timestep.
             context_noise=0.3,
             lora_rank=0 if light else 64,

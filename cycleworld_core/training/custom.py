@@ -59,7 +59,7 @@ class CustomRecipe:
             self.name, self.licence, self.description, data.size, sampler=BALLS.sampler, examples=examples, space=space
         )
 
-        with open_workshop(out, self.compute, needs_gpu=False) as shop:
+        with open_workshop(out, "a world from data", self.compute, needs_gpu=False) as shop:
             shop.note("data", space)
             shop.note("network", self.network)
             g = shop.fresh("generator", lambda: CausalWan(config))

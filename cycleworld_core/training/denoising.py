@@ -18,9 +18,10 @@ from cycleworld_core.training.loop import fit_one
 HUBER = 0.05
 
 
-@dataclass(frozen=True)
-class Denoising:
-    steps: int
+@dataclass(frozen=True, kw_only=True)
+class Pairs:
+    """How a batch of chunk pairs is drawn."""
+
     batch: int = 128
     openings: int = 0
     """Further samples in each batch that have no context: a video's first chunk."""
@@ -30,12 +31,21 @@ class Denoising:
     """Largest standard deviation added to the context, which in use is a network's imperfect output."""
     context_dimming: float = 0.0
     """Largest share by which a patch of the context is dimmed, so that the network learns to restore it."""
+
+    def __post_init__(self) -> None:
+        require(self.batch > 0, "batch must be 1 or more.")
+
+
+@dataclass(frozen=True)
+class Denoising(Pairs):
+    steps: int
     lora_rank: int = 0
     """Train an adapter of this rank instead of all weights."""
     optimiser: Optimiser = Optimiser()
 
     def __post_init__(self) -> None:
-        require(self.steps >= 0 and self.batch > 0, "steps cannot be negative, and batch must be 1 or more.")
+        super().__post_init__()
+        require(self.steps >= 0, "steps cannot be negative.")
 
 
 def noised(clean: Tensor, sigma: Tensor) -> Tensor:
@@ -48,7 +58,7 @@ def draw_sigma(like: Tensor, pure_noise_share: float) -> Tensor:
     return torch.where(torch.rand_like(u) < pure_noise_share, 1, shifted(u, 5.0))
 
 
-def corrupt(context: Tensor, config: Denoising, patch: int) -> Tensor:
+def corrupt(context: Tensor, config: Pairs, patch: int) -> Tensor:
     batch, frames, _, height, width = context.shape
     severity = context.new_empty(batch, 1, 1, 1, 1).uniform_() ** 2
     ends = context.new_empty(2, batch, 1, 1, height // patch, width // patch).uniform_(-1, 0.3)
@@ -71,7 +81,7 @@ def denoising_loss(
 
 
 def pair_loss(
-    job: Job, model: CausalWan, source: Source, config: Denoising, reverse: bool = False
+    job: Job, model: CausalWan, source: Source, config: Pairs, reverse: bool = False
 ) -> Callable[[int], Tensor]:
     """The loss of a fresh batch, as a function of the step."""
     loss_of = job.compiled(denoising_loss)

@@ -30,6 +30,8 @@ class Job:
     compile: bool = False
     recompute: bool = False
     save_every: int = 500
+    draws: str | None = None
+    """The stage whose random draws this one shares, so that the two can be compared. By default, its own."""
 
     @contextmanager
     def autocast(self) -> Iterator[None]:

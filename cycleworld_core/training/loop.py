@@ -45,7 +45,7 @@ def fit(job: Job, steps: int, learners: Mapping[str, Stateful], update: Update) 
     shown: dict[str, float] = {}
     with _curves(job.folder, done) as record:
         for step in bar:
-            torch.manual_seed(seed_for(job.seed, name, step))
+            torch.manual_seed(seed_for(job.seed, job.draws or name, step))
             figures = {key: whole(x).item() for key, x in update(step, (step + 0.5) / steps).items()}
             require(
                 all(map(math.isfinite, figures.values())),

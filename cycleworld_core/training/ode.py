@@ -62,7 +62,6 @@ def embed(world: World, prompts: Sequence[str], opening: bool = False) -> Tensor
 def trajectories(job: Job, world: World, faculty: Faculty, config: OdeSampling) -> Trajectories:
     if config.causvid:
         return read_causvid(config.causvid, world)
-    require(config.pairs > 0, "The ODE stages need ode_pairs.pairs above 0, or ode_pairs.causvid.")
     sampler, teacher, stories = world.card.sampler, job.frozen(faculty.teacher), faculty.stories
     sigmas, frames = [sigma for _, sigma in sampler.steps()], faculty.window_chunks * sampler.chunk_frames
     grid = shifted(torch.linspace(1, 0, config.solver_steps + 1, dtype=torch.float64), sampler.shift).tolist()

@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 
@@ -25,6 +25,7 @@ from cycleworld_core.training.denoising import Denoising, train_denoiser
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.prompts import read_stories
 from cycleworld_core.training.self_forcing import SelfForcing, train_self_forcing
+from cycleworld_core.training.streams import Story
 from cycleworld_core.training.teacher import Faculty, Teaching, load_wan, train_teacher
 from cycleworld_core.training.workshop import Compute, Workshop, open_workshop
 from cycleworld_core.worlds import catalogue
@@ -107,23 +108,77 @@ class Recipe:
 
     def train(self, out: Path) -> Path:
         """Train, or go on training, and return the world's folder."""
+        self._check()
+        making = "a tuned world" if self.world else "a world of balls"
+        with open_workshop(out, making, self.compute, needs_gpu=bool(self.wan_teacher)) as shop:
+            world = self._tuned_world(shop) if self.world else self._untrained_world(shop)
+            self._check_against(world)
+            stories = read_stories(world, self.data)
+            require(len(stories) > 1 or not self._distilling, "Self-forcing needs two different prompts or more.")
+            world = world if self.world else self._pretrain(shop, world)
+            world, variants = self._distil(shop, world, stories) if self._distilling else (world, {})
+            return shop.finish(world, lambda _: self.default_guidance, variants)
+
+    @property
+    def _forcing(self) -> list[SelfForcing]:
+        return [stage for stage in (self.dmd_forward, self.dmd_reverse, self.ccl) if stage.steps]
+
+    @property
+    def _regressing(self) -> bool:
+        return bool(self.ode_forward.steps or self.ode_reverse.steps)
+
+    @property
+    def _distilling(self) -> bool:
+        return bool(self._regressing or self._forcing)
+
+    @property
+    def _distilling_r(self) -> bool:
+        return bool(self.ode_reverse.steps or self.dmd_reverse.steps)
+
+    def _check(self) -> None:
+        """Refuse at the start what a later stage would stumble over."""
+        pretraining = self.codec.steps or self.generator.steps or self.corrector.steps or self.teacher.steps
+        taught = self._regressing or any(stage.dmd_weight for stage in self._forcing)
         require(
             self.world or (self.codec.steps and (self.generator.steps or self.ode_forward.steps)),
             "A new world needs codec steps, and generator or ode_forward steps.",
         )
-        require(all(weight > 0 for weight in self.sweep), "The values in sweep must be above 0.")
         require(
-            self.world is None
-            or not (self.codec.steps or self.generator.steps or self.corrector.steps or self.teacher.steps),
+            not (self.world and pretraining),
             "The codec, generator, corrector and teacher stages train on simulated balls, and cannot tune a world.",
         )
+        require(
+            self.wan_teacher or self.teacher.steps or not taught,
+            f"The ODE and DMD losses need a teacher. {'Name a' if self.world else 'Set teacher.steps, or name a'} "
+            "wan_teacher.",
+        )
+        require(
+            self.ode_pairs.pairs > 0 or self.ode_pairs.causvid or not self._regressing,
+            "The ODE stages need ode_pairs.pairs above 0, or ode_pairs.causvid.",
+        )
         require(not self.wan_teacher or self.data, "This recipe needs prompts: pass --data FILE, with one per line.")
-        require(self.baseline or self.default_variant != "baseline", "The default variant is not being trained.")
         require(self.data is None or self.data.is_file(), f"There is no file {self.data}.")
-        with open_workshop(out, self.compute, needs_gpu=bool(self.wan_teacher)) as shop:
-            world = self._tuned_world(shop) if self.world else self._new_world(shop)
-            world, variants = self._distil(shop, world)
-            return shop.finish(world, lambda _: self.default_guidance, variants)
+        require(self.window_chunks > 0, "window_chunks must be 1 or more.")
+        require(self.baseline or self.default_variant != "baseline", "The default variant is not being trained.")
+        require(all(x > 0 and self.ccl.steps for x in self.sweep), "sweep needs values above 0, and ccl.steps.")
+        require(
+            not (self.dmd_forward.alternate or self.dmd_reverse.alternate or (self.ccl.alternate and self.sweep)),
+            "A world keeps one corrector, so only the ccl stage can alternate, and not in a sweep.",
+        )
+
+    def _check_against(self, world: World) -> None:
+        require(
+            has_physics(world) or not any(stage.anchor_weight or stage.alternate for stage in self._forcing),
+            "anchor_weight and alternate need training data, which only a world of balls has.",
+        )
+        require(
+            world.corrector
+            or self.generator.steps
+            or self.corrector.steps
+            or self._distilling_r
+            or not any(stage.cycle_weight for stage in self._forcing),
+            "The cycle loss needs a corrector, and there is none. Set ode_reverse.steps or dmd_reverse.steps.",
+        )
 
     def _tuned_world(self, shop: Workshop) -> World:
         # On the CPU, since the stages put their own copies on the device and need all of its memory.
@@ -133,35 +188,31 @@ class Recipe:
         shop.note("world", dict(world.hashes))
         return replace(world, card=replace(world.card, name=f"{world.card.name}-tuned"))
 
-    def _new_world(self, shop: Workshop) -> World:
-        config = self.network.config(PICTURES, MAP, 4, TEXT_DIM, TEXT_LEN)
-        codec = shop.fresh("codec", lambda: BallCodec(BallCodecConfig()))
-        codec = shop.stage("codec", self.codec, codec, partial(train_ball_codec, codec=codec, config=self.codec))
-        card = replace(BALLS, space=f"balls-{part_hash(shop.job.folder / 'codec' / 'result')[:12]}")
+    def _untrained_world(self, shop: Workshop) -> World:
+        config, card = self.network.config(PICTURES, MAP, 4, TEXT_DIM, TEXT_LEN), BALLS
         if not self.generator.steps:  # A distilled G knows only the timesteps of its trajectories.
             card = replace(card, sampler=replace(card.sampler, opening_timesteps=None))
+        codec = shop.fresh("codec", lambda: BallCodec(BallCodecConfig()))
+        return World(card, Lexicon(LexiconConfig()), shop.fresh("generator", lambda: CausalWan(config)), codec)
+
+    def _pretrain(self, shop: Workshop, world: World) -> World:
+        g, codec = world.generator, cast(BallCodec, world.codec)
+        codec = shop.stage("codec", self.codec, codec, partial(train_ball_codec, codec=codec, config=self.codec))
+        card = replace(world.card, space=f"balls-{part_hash(shop.job.folder / 'codec' / 'result')[:12]}")
 
         shop.note("network", self.network)
         shop.note("clips", self.clips)
-        g = shop.fresh("generator", lambda: CausalWan(config))
         g = shop.stage("generator", self.generator, g, lambda job: train_denoiser(job, g, self.clips, self.generator))
-        world = World(card, Lexicon(LexiconConfig()), g, codec)
+        world = replace(world, card=card, generator=g, codec=codec)
         shop.sample("generator", world)
 
         r = mirrored(g)
         r = shop.stage(
             "corrector", self.corrector, r, lambda job: train_denoiser(job, r, self.clips, self.corrector, True)
         )
-        return replace(world, corrector=Corrector(r))
+        return replace(world, corrector=Corrector(r)) if self.generator.steps or self.corrector.steps else world
 
-    def _distil(self, shop: Workshop, world: World) -> tuple[World, dict[str, CausalWan]]:
-        stages = (self.ode_forward, self.ode_reverse, self.dmd_forward, self.dmd_reverse, self.ccl)
-        if not any(stage.steps for stage in stages):
-            return world, {}
-        stories, source = read_stories(world, self.data), self.clips if has_physics(world) else None
-        require(len(stories) > 1, "Self-forcing needs two different prompts or more.")
-        taught = any(stage.steps and getattr(stage, "dmd_weight", 1) for stage in stages)
-        require(self.wan_teacher or self.teacher.steps or not taught, "Set teacher.steps, or name a wan_teacher.")
+    def _distil(self, shop: Workshop, world: World, stories: list[Story]) -> tuple[World, dict[str, CausalWan]]:
         shop.note(
             "teaching",
             {
@@ -180,12 +231,13 @@ class Recipe:
             lambda job: train_teacher(job, teacher, self.clips, self.window_chunks, self.teacher),
         )
         student = load_wan(self.wan_student) if self.wan_student else teacher
-        faculty = Faculty(teacher, student, stories, self.window_chunks, self.negative, source)
-        g, r = world.generator, world.corrector.network if world.corrector else student
-        if not (self.world or self.generator.steps):
-            g = r = teacher
+        faculty = Faculty(
+            teacher, student, stories, self.window_chunks, self.negative, self.clips if has_physics(world) else None
+        )
+        g = world.generator if self.world or self.generator.steps else teacher
+        r = world.corrector.network if world.corrector else student
 
-        if self.ode_forward.steps or self.ode_reverse.steps:
+        if self._regressing:
             pairs = ode.trajectories(shop.enter("ode_pairs", self.ode_pairs), world, faculty, self.ode_pairs)
             regress = partial(ode.train_ode, sampler=world.card.sampler, data=pairs)
             g = shop.stage("ode_forward", self.ode_forward, g, partial(regress, start=g, config=self.ode_forward))
@@ -196,6 +248,7 @@ class Recipe:
 
         def force(name: str, start: CausalWan, config: SelfForcing, reverse: bool = False) -> CausalWan:
             def train(job: Job) -> CausalWan:
+                job = job if name.startswith("dmd") else replace(job, draws="ccl")  # Its arms differ in λ alone.
                 return train_self_forcing(
                     job, replace(world, generator=start, corrector=Corrector(r)), faculty, config, reverse
                 )
@@ -207,16 +260,18 @@ class Recipe:
 
         g = force("dmd_forward", g, self.dmd_forward)
         r = force("dmd_reverse", r, self.dmd_reverse, reverse=True)
+        world = replace(world, corrector=Corrector(r)) if world.corrector or self._distilling_r else world
         if not self.ccl.steps:
-            return replace(world, generator=g, corrector=Corrector(r)), {}
+            return replace(world, generator=g), {}
         variants = {"untuned": g, "ccl": force("ccl", g, self.ccl)}
         if self.baseline:
             variants["baseline"] = force("baseline", g, replace(self.ccl, cycle_weight=0, alternate=False))
         for weight in self.sweep:
             variants[f"ccl-{weight:g}"] = force(f"ccl-{weight:g}", g, replace(self.ccl, cycle_weight=weight))
-        r = load_part(shop.job.folder / "ccl" / "corrector", CausalWan) if self.ccl.alternate else r
+        if self.ccl.alternate:
+            world = replace(world, corrector=Corrector(load_part(shop.job.folder / "ccl" / "corrector", CausalWan)))
         chosen = variants.pop(self.default_variant)
-        return replace(world, generator=chosen, corrector=Corrector(r), variant=self.default_variant), variants
+        return replace(world, generator=chosen, variant=self.default_variant), variants
 
 
 @torch.no_grad()

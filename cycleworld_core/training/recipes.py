@@ -7,7 +7,7 @@ from cycleworld_core.training.ball_clips import BallClips
 from cycleworld_core.training.ball_codec import BallCodecTraining
 from cycleworld_core.training.corrector import CorrectorRecipe
 from cycleworld_core.training.custom import CustomRecipe, PendulumRecipe
-from cycleworld_core.training.denoising import Denoising
+from cycleworld_core.training.denoising import Denoising, Pairs
 from cycleworld_core.training.learner import Optimiser
 from cycleworld_core.training.ode import OdeRegression, OdeSampling
 from cycleworld_core.training.pipeline import Network, Recipe
@@ -48,7 +48,7 @@ BALLS = Recipe(
         cycle_weight=0.1,
         cycle_scale=3,
         anchor_weight=1,
-        anchor=Denoising(0, batch=64, openings=16, context_dimming=0.6),
+        anchor=Pairs(batch=64, openings=16, context_dimming=0.6),
         optimiser=Optimiser(lr=2e-4, weight_decay=0, muon=False),
     ),
     default_variant="baseline",

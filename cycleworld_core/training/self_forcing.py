@@ -12,7 +12,7 @@ from cycleworld_core.models.world import World
 from cycleworld_core.processes import rank
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.training import dmd
-from cycleworld_core.training.denoising import Denoising, pair_loss
+from cycleworld_core.training.denoising import Pairs, pair_loss
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner, Optimiser
 from cycleworld_core.training.loop import Stateful, fit
@@ -46,7 +46,7 @@ class SelfForcing:
     """Multiplies λ, so that the paper's 0.1 suits a world whose losses have other sizes."""
     anchor_weight: float = 0.0
     """Weight of the plain denoising loss, where the world has training data."""
-    anchor: Denoising = Denoising(0, batch=32)
+    anchor: Pairs = Pairs(batch=32)
     alternate: bool = False
     """After each generator update, give the corrector one on its own denoising loss."""
     optimiser: Optimiser = replace(ADAM, ema=0.99)
@@ -75,7 +75,6 @@ def train_self_forcing(
 ) -> CausalWan:
     """Train the world's generator. With `reverse` it is R, whose videos are flipped back for the teacher."""
     source = faculty.source
-    require(source or not (config.anchor_weight or config.alternate), "anchor_weight and alternate need training data.")
     generator, scorers, corrector = job.trainee(world.generator, config.lora_rank), None, None
     learners = {"generator": Learner(generator, config.optimiser)}
     if config.dmd_weight:

@@ -11,7 +11,7 @@ from cycleworld_core.training.recipes import BALLS
 from cycleworld_core.worlds.loading import load_world
 
 VARIANTS = {0: "baseline", 0.05: "ccl-0.05", 0.1: "ccl", 0.2: "ccl-0.2"}
-TUNING = Recipe(ccl=replace(BALLS.ccl, cycle_weight=0.1), sweep=(0.05, 0.2), compute=BALLS.compute)
+TUNING = Recipe(ccl=BALLS.ccl, sweep=(0.05, 0.2), compute=BALLS.compute)
 
 
 def sweep_lambda(world: str, variant: str, device: str | None, protocol: Protocol, out: Path) -> Report:

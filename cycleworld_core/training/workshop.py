@@ -73,7 +73,7 @@ class Workshop:
             require(
                 not changes,
                 f"The recipe has changed since {job.folder} was begun: {'; '.join(changes[:3])}. "
-                "Restore it, train into a new folder, or delete that stage's folder.",
+                "Restore it, train into a new folder, or delete the folders of that stage and all later ones.",
             )
         together()
         if rank() == 0 and getattr(settings, "steps", True):
@@ -138,7 +138,8 @@ def pair(world: World, corrector: Corrector, default: Default) -> Pairing:
 
 
 @contextmanager
-def open_workshop(out: Path, compute: Compute, needs_gpu: bool) -> Iterator[Workshop]:
+def open_workshop(out: Path, making: str, compute: Compute, needs_gpu: bool) -> Iterator[Workshop]:
+    """A folder serves one kind of work, since the stages of different kinds share names."""
     require(compute.save_every > 0, "save_every must be 1 or more.")
     with (
         process_group(choose_device(compute.device, needs_gpu)) as device,
@@ -146,10 +147,11 @@ def open_workshop(out: Path, compute: Compute, needs_gpu: bool) -> Iterator[Work
     ):
         if rank() == 0:
             if (out / MARKER).exists():
-                read_json(out / MARKER, FORMAT)
+                made = read_json(out / MARKER, FORMAT).get("making")
+                require(made == making, f"The folder {out} is for training {made}, not {making}. Choose a new one.")
             else:
                 require(not holds_files(out), f"The folder {out} holds other files. Train into a new or empty one.")
-                write_json(out / MARKER, {"format": FORMAT})
+                write_json(out / MARKER, {"format": FORMAT, "making": making})
         together()
         precision = compute.precision
         if precision == "auto":

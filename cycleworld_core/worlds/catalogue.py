@@ -88,11 +88,6 @@ def find(source: str | Path) -> Path | None:
     return next((path for path in (folder, folder / "world") if (path / CARD).is_file()), None)
 
 
-def variants(source: str | Path) -> list[str]:
-    """The default comes first. The list is empty for a world that is not on this computer."""
-    return list(read_json(folder / CARD)["variants"]) if (folder := find(source)) else []
-
-
 def unknown(source: str | Path) -> Refusal:
     if Path(source).is_dir():
         return Refusal(f"The folder {source} is no world: it has no {CARD}.")

@@ -72,7 +72,7 @@ def load_world(
     if adapter:
         merge_lora(generator, adapter)
         hashes["lora"] = file_hash(adapter.file)
-    world = World(card, text_encoder, generator, codec, None, variant, hashes)
+    world = World(card, text_encoder, generator, codec, None, variant, hashes, tuple(variants))
     if corrector is not None or (folder / "corrector").is_dir():
         world = _with_corrector(world, folder / "corrector" if corrector is None else Path(corrector))
     accelerate(world, compile)

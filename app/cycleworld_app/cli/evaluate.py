@@ -14,7 +14,6 @@ from cycleworld_core.evaluation.bound import measure_bound
 from cycleworld_core.evaluation.report import Report
 from cycleworld_core.evaluation.trials import Protocol
 from cycleworld_core.io.files import claimed
-from cycleworld_core.worlds import catalogue
 from cycleworld_core.worlds.loading import load_world
 
 
@@ -33,8 +32,7 @@ def experiment(args: Namespace) -> None:
     if args.name == "lambda":
         return _sweep(args)
     protocol, load = _protocol(args), partial(load_world, args.world, **options.world_options(args))
-    variants = catalogue.variants(args.world)
-    _deliver(args, args.name, lambda: experiments.experiment(args.name, load, variants, protocol))
+    _deliver(args, args.name, lambda: experiments.experiment(args.name, load, protocol))
 
 
 def _sweep(args: Namespace) -> None:

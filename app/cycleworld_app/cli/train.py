@@ -5,6 +5,7 @@ import io
 import os
 import re
 import shlex
+import subprocess
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -42,7 +43,8 @@ def train(args: Namespace) -> None:
                 "--corrector",
                 result,
             ]
-        print(f"Done. To use it: cycleworld generate {shlex.join(map(str, use))} --prompt TEXT --out DIR")
+        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+        print(f"Done. To use it: cycleworld generate {join([*map(str, use)])} --prompt TEXT --out DIR")
 
 
 def _with_options(recipe: Any, options: list[str], prog: str) -> Any:

@@ -55,7 +55,7 @@ class Tabs:
 
 
 def build(shelf: Shelf, guidance: Guidance | None) -> tuple[gr.Blocks, Tabs]:
-    tabs = Tabs(1, patience=60) if shelf.first.card.needs_gpu else Tabs(4, patience=5)
+    tabs = Tabs(1, patience=60) if shelf.offers_full_size else Tabs(4, patience=5)
     with gr.Blocks(title="Cycle-World", analytics_enabled=False, delete_cache=(600, FORGET_AFTER)) as page:
         ui = layout.Layout(shelf, guidance)
         _wire(ui, Actions(ui, shelf, tabs.slots, guidance.scale if guidance else None), tabs)
@@ -85,6 +85,8 @@ def _wire(ui: layout.Layout, actions: Actions, tabs: Tabs) -> None:
                 raise gr.Error(escape(explain(error)), title="Cannot do that", print_exception=False) from error
 
         # One queue for all that runs the networks: two at once on a CPU are slower than in turn.
+        if queue == "files" and actions.shelf.first.device.type == "mps":  # They decode, and MPS takes one thread.
+            queue = "engine"
         settings = {
             "concurrency_id": queue,
             "concurrency_limit": 1 if queue == "engine" else 4,
@@ -150,7 +152,7 @@ def serve(
             share=False,
             run_history=False,
             ssr_mode=False,
-            max_file_size="4gb" if shelf.first.card.needs_gpu else "200mb",
+            max_file_size="4gb" if shelf.offers_full_size else "200mb",
             theme=gr.themes.Default(primary_hue="indigo", **fonts).set(body_text_color_subdued="*neutral_500"),
             css=layout.resource("page.css"),
             footer_links=[],

@@ -26,16 +26,22 @@ class Shelf:
             self.first.has_pictures,
             "The playground shows videos, and this world makes arrays. Use `cycleworld generate`.",
         )
-        self._load = lru_cache(maxsize=1 if self.first.card.needs_gpu else 4)(load_world)
+        self._load = {large: lru_cache(maxsize=1 if large else 4)(load_world) for large in (False, True)}
         videos = {
             name: str(folder)
             for name, folder in catalogue.installed().items()
             if read_json(folder / "codec" / "config.json")["_class_name"] != "StateCodec"
         }
         self.sources = {**videos, self.first.card.name: self.source}
+        self._listed: dict[Any, Any] = {world["name"]: world for world in catalogue.listing()}
+        self._listed[self.first.card.name] = {"needs_gpu": self.first.card.needs_gpu, "variants": self.first.variants}
+
+    @property
+    def offers_full_size(self) -> bool:
+        return any(self._listed[name]["needs_gpu"] for name in self.sources)
 
     def variants(self, name: str) -> list[str]:
-        return catalogue.variants(self.sources[name]) or [str(self.first.variant)]
+        return list(self._listed[name]["variants"])
 
     def get(self, name: str, variant: str | None = None, size: Size | None = None, lora: str | None = None) -> World:
         require(name in self.sources, f"The world {name} is not installed here.")
@@ -43,7 +49,7 @@ class Shelf:
         if name == self.first.card.name and variant in (None, self.first.variant) and not lora:
             world = self.first
         else:
-            world = self._load(
-                self.sources[name], **{**options, "variant": variant, "lora": lora or options.get("lora")}
-            )
+            variant = variant or options.get("variant") or self.variants(name)[0]  # one name for one copy
+            load = self._load[self._listed[name]["needs_gpu"]]
+            world = load(self.sources[name], **{**options, "variant": variant, "lora": lora or options.get("lora")})
         return world.resized(size) if size else world

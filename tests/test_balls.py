@@ -152,3 +152,8 @@ def test_the_shipped_world_meets_its_targets(balls):
 def test_the_shipped_world_follows_switches(balls):
     scores = run_trials(replace(balls, corrector=None), Protocol(16, seconds=18, switch_every=6)).scores()
     assert scores["obedience"].estimate().value >= 0.8
+
+
+def test_a_context_that_the_world_never_saw_is_refused():
+    with pytest.raises(cw.Refusal, match="context of 6 only"):
+        cw.load_world("balls", context=9)

@@ -142,7 +142,12 @@ def test_bad_input_is_refused(balls, act, words):
         act(balls)
 
 
-def test_a_chunk_is_delivered_while_the_next_is_made(balls):
+@pytest.fixture
+def overlapping(monkeypatch):
+    monkeypatch.setattr("cycleworld_core.sampling.overlap.OVERLAPPING", {"cpu"})
+
+
+def test_a_chunk_is_delivered_while_the_next_is_made(balls, overlapping):
     timeline, rollout, received = cw.Timeline({0: RED}, 3), cw.Rollout(balls, decode=False), []
     made = [threading.Event() for _ in range(5)]
 
@@ -161,7 +166,7 @@ def test_a_chunk_is_delivered_while_the_next_is_made(balls):
 
 
 @pytest.mark.parametrize("failing", [1, 3])
-def test_a_failed_delivery_stops_the_video(balls, failing):
+def test_a_failed_delivery_stops_the_video(balls, overlapping, failing):
     rollout = cw.Rollout(balls, decode=False)
     with pytest.raises(ZeroDivisionError):
         deliver(

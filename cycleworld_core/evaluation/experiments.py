@@ -98,9 +98,7 @@ def experiment(name: str, load: Loader, protocol: Protocol) -> Report:
                 "Targets", {**off, "noisy": (world, paper), "clean": (world, Guidance(target="clean"))}, protocol
             )
         case "approximations":
-            steps = {f"{n} steps": (load(steps=n), None) for n in (3, 2, 1)}
-            contexts = {f"a context of {n}": (load(context=n), None) for n in (9, 12)}
-            return compare("Steps and context", {**off, **steps, **contexts}, protocol)
+            return compare("Fewer steps", {**off, **{f"{n} steps": (load(steps=n), None) for n in (3, 2, 1)}}, protocol)
     require(name == "detection", f"There is no experiment {name!r}.")
     return detection(world, protocol)
 

@@ -73,9 +73,8 @@ class BallCodec(VideoCodec):
     def frames(self, latents: Tensor, size: Size, state: dict[str, Any]) -> Tensor:
         fields = self.fields(latents)
         out = fields.new_empty(*fields.shape[:2], *size[::-1], 3, dtype=torch.uint8)
-        for pictures, field in zip(*(x.flatten(0, 1).split(PICTURES) for x in (out, fields)), strict=True):
-            levels = self._paint(field, size, 255, 0.5).clamp_(0, 255).byte()  # A few fit the CPU's cache.
-            torch.stack(levels.unbind(1), -1, out=pictures)
+        for picture, field in zip(out.flatten(0, 1), fields.flatten(0, 1), strict=True):  # one fits the CPU's cache
+            torch.stack(self._paint(field, size, 255, 0.5).clamp_(0, 255).byte().unbind(), -1, out=picture)
         return out
 
     def _paint(self, fields: Tensor, size: Size, gain: float = 1, offset: float = 0) -> Tensor:

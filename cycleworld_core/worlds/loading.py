@@ -105,6 +105,10 @@ def adjusted(card: Card, steps: int | None, context: int | None) -> Card:
         require(
             context in range(1, 241), f"context must be a whole number of latent frames up to 240, not {context!r}."
         )
+        require(
+            context == sampler.context_frames or not sampler.fresh_context,
+            f"{card.name} was trained with a context of {sampler.context_frames} only. Leave the context out.",
+        )
         sampler = replace(sampler, context_frames=context)
     return replace(card, sampler=sampler)
 

@@ -24,6 +24,7 @@ LAYERS = 4  # maps per picture
 MAP = 6  # side of a map
 FIELD = 4 * MAP  # side of the smooth fields that the decoder predicts
 SHARPNESS = 80 / 6  # turns an outline's zero crossing into an edge
+CACHED_PIXELS = 256 * 256  # are painted at a time, since more would not fit the CPU's cache
 
 
 def to_latents(maps: Tensor) -> Tensor:
@@ -73,8 +74,9 @@ class BallCodec(VideoCodec):
     def frames(self, latents: Tensor, size: Size, state: dict[str, Any]) -> Tensor:
         fields = self.fields(latents)
         out = fields.new_empty(*fields.shape[:2], *size[::-1], 3, dtype=torch.uint8)
-        for picture, field in zip(out.flatten(0, 1), fields.flatten(0, 1), strict=True):  # one fits the CPU's cache
-            torch.stack(self._paint(field, size, 255, 0.5).clamp_(0, 255).byte().unbind(), -1, out=picture)
+        together = max(1, CACHED_PIXELS // (size[0] * size[1]))
+        for pictures, field in zip(*(x.flatten(0, 1).split(together) for x in (out, fields)), strict=True):
+            torch.stack(self._paint(field, size, 255, 0.5).clamp_(0, 255).byte().unbind(1), -1, out=pictures)
         return out
 
     def _paint(self, fields: Tensor, size: Size, gain: float = 1, offset: float = 0) -> Tensor:

@@ -18,7 +18,8 @@ from cycleworld_core.simulators import pendulum
 from cycleworld_core.training.data import Bank
 from cycleworld_core.training.datasets import Dataset, array_dataset, read_dataset
 from cycleworld_core.training.denoising import Denoising, train_denoiser
-from cycleworld_core.training.pipeline import BALLS, Network
+from cycleworld_core.training.pipeline import BALLS
+from cycleworld_core.training.plan import Network
 from cycleworld_core.training.verdict import verdict
 from cycleworld_core.training.workshop import Compute, open_workshop
 

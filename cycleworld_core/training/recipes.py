@@ -10,7 +10,8 @@ from cycleworld_core.training.custom import CustomRecipe, PendulumRecipe
 from cycleworld_core.training.denoising import Denoising, Pairs
 from cycleworld_core.training.learner import Optimiser
 from cycleworld_core.training.ode import OdeRegression, OdeSampling
-from cycleworld_core.training.pipeline import Network, Recipe
+from cycleworld_core.training.pipeline import Recipe
+from cycleworld_core.training.plan import Network
 from cycleworld_core.training.self_forcing import ADAM, SelfForcing
 from cycleworld_core.training.teacher import Teaching
 from cycleworld_core.training.workshop import Compute

@@ -37,6 +37,11 @@ UNSEEN = 10**9  # a training step that no recipe reaches, whose clips come from 
 Row = dict[str, Cell]
 
 
+def faculty_of(out: Path, world: cw.World) -> Faculty:
+    teacher = load_part(out / "teacher" / "result", CausalWan)
+    return Faculty(teacher, teacher, read_stories(world, None), DISTILLED.window_chunks)
+
+
 def teacher_scores(teacher: CausalWan, clips: Clips) -> Row:
     clean, sigma = clips.latents.flatten(1, 2), 0.8
     noisy = torch.lerp(clean, torch.randn_like(clean), sigma)
@@ -87,8 +92,8 @@ def measure(out: Path, world: cw.World) -> Report:
     for stage in ("teacher", "ode_reverse", "dmd_reverse"):
         rows[f"R: {stage}"] = reverse_scores(world, result(stage), clips)
     with TemporaryDirectory() as folder:
-        faculty = Faculty(result("teacher"), result("teacher"), read_stories(world, None), DISTILLED.window_chunks)
-        pairs = ode.trajectories(Job(Path(folder), UNSEEN), world, faculty, replace(DISTILLED.ode_pairs, pairs=256))
+        sampling = replace(DISTILLED.ode_pairs, pairs=256)
+        pairs = ode.trajectories(Job(Path(folder), UNSEEN), world, faculty_of(out, world), sampling)
         for row in ("G: teacher", "G: ode_forward", "R: teacher", "R: ode_reverse"):
             rows[row] |= jump_scores(world, result(row[3:]), pairs, reverse=row[0] == "R")
     return Report("What each stage learns", vars(PROTOCOL), rows)
@@ -96,8 +101,7 @@ def measure(out: Path, world: cw.World) -> Report:
 
 def with_a_good_corrector(out: Path, world: cw.World) -> Report:
     """The distilled R is as weak as G. That of `balls` reads the same code, and has learned from true clips."""
-    start, teacher = (load_part(out / stage / "result", CausalWan) for stage in ("dmd_forward", "teacher"))
-    faculty = Faculty(teacher, teacher, read_stories(world, None), DISTILLED.window_chunks)
+    start, faculty = load_part(out / "dmd_forward" / "result", CausalWan), faculty_of(out, world)
     student = replace(world, generator=start, corrector=cw.load_world("balls").corrector)
     config = replace(DISTILLED.ccl, cycle_scale=3)
     with open_workshop(out, "a world of balls", DISTILLED.compute, needs_gpu=False) as shop:

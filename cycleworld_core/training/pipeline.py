@@ -133,12 +133,12 @@ class Recipe(Plan):
                 "ode_reverse", self.ode_reverse, r, partial(regress, start=r, config=self.ode_reverse, reverse=True)
             )
 
-        def force(name: str, start: CausalWan, config: SelfForcing, reverse: bool = False) -> CausalWan:
+        def force(
+            name: str, start: CausalWan, config: SelfForcing, reverse: bool = False, draws: str | None = None
+        ) -> CausalWan:
             def train(job: Job) -> CausalWan:
-                job = job if name.startswith("dmd") else replace(job, draws="ccl")  # Its arms differ in λ alone.
-                return train_self_forcing(
-                    job, replace(world, generator=start, corrector=Corrector(r)), faculty, config, reverse
-                )
+                trainee = replace(world, generator=start, corrector=Corrector(r))
+                return train_self_forcing(replace(job, draws=draws), trainee, faculty, config, reverse)
 
             result = shop.stage(name, config, start, train)
             if not reverse:
@@ -150,11 +150,12 @@ class Recipe(Plan):
         world = replace(world, corrector=Corrector(r)) if world.corrector or self._distilling_r else world
         if not self.ccl.steps:
             return replace(world, generator=g), {}
-        variants = {"untuned": g, "ccl": force("ccl", g, self.ccl)}
+        arms = {"ccl": self.ccl}
         if self.baseline:
-            variants["baseline"] = force("baseline", g, replace(self.ccl, cycle_weight=0, alternate=False))
-        for weight in self.sweep:
-            variants[f"ccl-{weight:g}"] = force(f"ccl-{weight:g}", g, replace(self.ccl, cycle_weight=weight))
+            arms["baseline"] = replace(self.ccl, cycle_weight=0, alternate=False)
+        arms |= {f"ccl-{weight:g}": replace(self.ccl, cycle_weight=weight) for weight in self.sweep}
+        # With the same draws, the arms differ in λ alone.
+        variants = {"untuned": g, **{name: force(name, g, arm, draws="ccl") for name, arm in arms.items()}}
         if self.ccl.alternate:
             world = replace(world, corrector=Corrector(load_part(shop.job.folder / "ccl" / "corrector", CausalWan)))
         chosen = variants.pop(self.default_variant)

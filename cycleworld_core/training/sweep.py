@@ -10,13 +10,13 @@ from cycleworld_core.training.pipeline import Recipe
 from cycleworld_core.training.recipes import BALLS
 from cycleworld_core.worlds.loading import load_world
 
-VARIANTS = {0: "baseline", 0.05: "ccl-0.05", 0.1: "ccl", 0.2: "ccl-0.2"}
 TUNING = Recipe(ccl=BALLS.ccl, sweep=(0.05, 0.2), compute=BALLS.compute)
+VARIANTS = {0: "baseline", TUNING.ccl.cycle_weight: "ccl", **{x: f"ccl-{x:g}" for x in TUNING.sweep}}
 
 
 def sweep_lambda(world: str, variant: str, device: str | None, protocol: Protocol, out: Path) -> Report:
     """Tune one variant of a world of balls at each λ, resumably, and score the results without guidance."""
     scored_world(load_world(world, variant=variant, device=device)).need_corrector()
     tuned = replace(TUNING, world=world, variant=variant, compute=replace(TUNING.compute, device=device)).train(out)
-    arms = {f"λ = {x}": (load_world(tuned, variant=name, device=device), None) for x, name in VARIANTS.items()}
+    arms = {f"λ = {x}": (load_world(tuned, variant=name, device=device), None) for x, name in sorted(VARIANTS.items())}
     return compare("Weight of the cycle loss", arms, protocol)

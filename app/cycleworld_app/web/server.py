@@ -84,9 +84,9 @@ def _wire(ui: layout.Layout, actions: Actions, tabs: Tabs) -> None:
             except Exception as error:
                 raise gr.Error(escape(explain(error)), title="Cannot do that", print_exception=False) from error
 
-        # One queue for all that runs the networks: two at once on a CPU are slower than in turn.
         if queue == "files" and actions.shelf.first.device.type == "mps":  # They decode, and MPS takes one thread.
             queue = "engine"
+        # One queue for all that runs the networks: two at once on a CPU are slower than in turn.
         settings = {
             "concurrency_id": queue,
             "concurrency_limit": 1 if queue == "engine" else 4,

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 import cycleworld_core as cw
+from cycleworld_core.domains.balls.clips import BallClips
 from cycleworld_core.evaluation.report import Cell, Report
 from cycleworld_core.evaluation.statistics import Estimate, Tally
-from cycleworld_core.training.ball_clips import BallClips
 
 CHUNKS = 512
 UNSEEN = 10**9  # a training step that no recipe reaches, whose clips come from simulations of their own

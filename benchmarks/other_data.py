@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 import cycleworld_core as cw
+from cycleworld_core.domains.custom.recipe import CustomRecipe
 from cycleworld_core.evaluation.statistics import Tally
-from cycleworld_core.training.custom import CustomRecipe
 from cycleworld_core.training.recipes import PENDULUM
 
 TRAINING, HELD_OUT, STEPS = 1000, 256, 48

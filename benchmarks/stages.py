@@ -12,24 +12,24 @@ import torch
 
 import cycleworld_core as cw
 from cycleworld_core.cycle.reverse import predecessor
+from cycleworld_core.domains.balls.clips import BallClips
+from cycleworld_core.domains.balls.codec import BallCodec, to_maps
+from cycleworld_core.domains.balls.scores import intact_pictures
+from cycleworld_core.domains.balls.tracking import track
 from cycleworld_core.evaluation.experiments import compare
-from cycleworld_core.evaluation.physics import intact_pictures
 from cycleworld_core.evaluation.report import Cell, Report
 from cycleworld_core.evaluation.statistics import Tally
-from cycleworld_core.evaluation.tracking import track
 from cycleworld_core.evaluation.trials import SIZE, Protocol, codec_ceiling, run_trials
-from cycleworld_core.models.ball_codec import BallCodec, to_maps
-from cycleworld_core.models.corrector import Corrector
+from cycleworld_core.models.corrector import PaperCorrector
 from cycleworld_core.models.transformer import CausalWan
-from cycleworld_core.training import ode
-from cycleworld_core.training.ball_clips import BallClips
-from cycleworld_core.training.data import Clips
+from cycleworld_core.training.data.clips import Clips
+from cycleworld_core.training.data.prompts import read_stories
+from cycleworld_core.training.folder import open_workshop
 from cycleworld_core.training.job import Job
-from cycleworld_core.training.prompts import read_stories
 from cycleworld_core.training.recipes import DISTILLED
-from cycleworld_core.training.self_forcing import train_self_forcing
-from cycleworld_core.training.teacher import Faculty
-from cycleworld_core.training.workshop import open_workshop
+from cycleworld_core.training.stages import ode
+from cycleworld_core.training.stages.self_forcing import train_self_forcing
+from cycleworld_core.training.stages.teacher import Faculty
 from cycleworld_core.worlds.parts import load_part
 
 PROTOCOL = Protocol(seeds=128, seconds=5)
@@ -50,7 +50,7 @@ def teacher_scores(teacher: CausalWan, clips: Clips) -> Row:
 
 
 def reverse_scores(world: cw.World, network: CausalWan, clips: Clips) -> Row:
-    (previous, x), reverse = clips.latents.unbind(1), Corrector(network).given(clips.text[:, 0])
+    (previous, x), reverse = clips.latents.unbind(1), PaperCorrector(network).given(clips.text[:, 0])
     guess, present = predecessor(reverse, x, torch.randn_like(x)), to_maps(previous).amax((1, 3, 4)) > 1
     intact = intact_pictures(track(world.codec.frames(guess, (SIZE, SIZE), {}).numpy()), present.numpy())
     return {

@@ -12,16 +12,16 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from cycleworld_core.evaluation.counting import Memory, faked
+from cycleworld_core.evaluation.profiling.counting import Memory, faked
 from cycleworld_core.models.transformer import CausalWan, TransformerConfig
-from cycleworld_core.training import dmd
 from cycleworld_core.training.corrector import CorrectorRecipe
-from cycleworld_core.training.denoising import denoising_loss
 from cycleworld_core.training.job import Job
-from cycleworld_core.training.ode import embed
 from cycleworld_core.training.recipes import PAPER
-from cycleworld_core.training.self_forcing import window_loss
-from cycleworld_core.training.streams import Streams
+from cycleworld_core.training.stages import dmd
+from cycleworld_core.training.stages.denoising import denoising_loss
+from cycleworld_core.training.stages.ode import embed
+from cycleworld_core.training.stages.self_forcing import window_loss
+from cycleworld_core.training.stages.streams import Streams
 from cycleworld_core.worlds.acceleration import GIB, networks
 from cycleworld_core.worlds.blank import blank_world
 

@@ -12,7 +12,8 @@ _HOMES = {
     "cycle_discrepancy": "cycle.reverse",
     "Guidance": "cycle.guidance",
     "Step": "cycle.guidance",
-    "default_guidance": "cycle.guidance",
+    "Method": "cycle.methods",
+    "default_guidance": "sampling.guiding",
     "Chunk": "sampling.chunk",
     "Disturbance": "sampling.disturbance",
     "Rollout": "sampling.rollout",
@@ -24,13 +25,16 @@ _HOMES = {
     "read_script": "io.scripts",
     "read_start": "io.start",
     "load_world": "worlds.loading",
+    "compare": "evaluation.comparison",
 }
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
-    from cycleworld_core.cycle.guidance import Guidance, Step, default_guidance
+    from cycleworld_core.cycle.guidance import Guidance, Step
+    from cycleworld_core.cycle.methods import Method
     from cycleworld_core.cycle.reverse import cycle_discrepancy
     from cycleworld_core.errors import Refusal
+    from cycleworld_core.evaluation.comparison import compare
     from cycleworld_core.io.run import Run
     from cycleworld_core.io.scripts import read_script
     from cycleworld_core.io.start import read_start
@@ -38,6 +42,7 @@ if TYPE_CHECKING:
     from cycleworld_core.sampling.chunk import Chunk
     from cycleworld_core.sampling.disturbance import Disturbance
     from cycleworld_core.sampling.generation import generate
+    from cycleworld_core.sampling.guiding import default_guidance
     from cycleworld_core.sampling.inspection import inspect_chunk
     from cycleworld_core.sampling.rollout import Rollout
     from cycleworld_core.sampling.timeline import Segment, Timeline

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from cycleworld_core.models.corrector import Corrector, Pairing
+from cycleworld_core.models.corrector import Pairing, PaperCorrector
 from cycleworld_core.models.schedule import Sampler
 from cycleworld_core.models.taehv import Taehv, TaehvConfig
 from cycleworld_core.models.transformer import CausalWan, TransformerConfig
@@ -44,7 +44,7 @@ def random_network(seed, config=SMALL):
 
 def random_world(sampler=Sampler(), device="cpu"):
     """Wan's layout at a tiny size. It cannot decode."""
-    corrector = Corrector(random_network(2).to(device), Pairing({"noisy": 20.0, "clean": 20.0}))
+    corrector = PaperCorrector(random_network(2).to(device), Pairing({"noisy": 20.0, "clean": 20.0}))
     card = Card("random", "none", size=(48, 32), sampler=sampler, examples=("a", "b"))
     return World(card, RandomText(SMALL.text_dim), random_network(1).to(device), SHAPES_ONLY, corrector)
 

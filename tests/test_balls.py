@@ -9,15 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cycleworld_core as cw
-from cycleworld_core.evaluation.physics import Expected, score
+from cycleworld_core.domains.balls import simulator as sim
+from cycleworld_core.domains.balls.codec import MAP, to_latents
+from cycleworld_core.domains.balls.drawing import colour_maps, render
+from cycleworld_core.domains.balls.scores import Expected, score
+from cycleworld_core.domains.balls.tracking import Tracks, track
+from cycleworld_core.domains.balls.vocabulary import Scene, parse
 from cycleworld_core.evaluation.statistics import Tally
-from cycleworld_core.evaluation.tracking import Tracks, track
 from cycleworld_core.evaluation.trials import Protocol, codec_ceiling, run_trials
-from cycleworld_core.models.ball_codec import MAP, to_latents
 from cycleworld_core.models.codec import to_uint8
-from cycleworld_core.models.lexicon import Scene, parse
-from cycleworld_core.simulators import balls as sim
-from cycleworld_core.simulators.drawing import colour_maps, render
 
 PRESENT = np.array([[1, 0, 0, 0], [0, 1, 1, 0], [1, 1, 0, 1], [1, 1, 1, 1]] * 4, bool)
 DOWN = np.array(sim.GRAVITY["down"])

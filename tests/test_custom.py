@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import cycleworld_core as cw
+from cycleworld_core.domains.pendulum import simulator as pendulum
 from cycleworld_core.io.states import read_states
 from cycleworld_core.io.video import write_video
-from cycleworld_core.simulators import pendulum
 
 QUICK = ("--generator.steps", 3, "--corrector.steps", 3, "--network.dim", 32, "--network.num-layers", 1)
 SWINGS = pendulum.swings(3, 64, seed=0)

@@ -9,10 +9,10 @@ from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cycleworld_core as cw
-from cycleworld_core.evaluation.counting import count_mode
+from cycleworld_core.evaluation.profiling.counting import count_mode
 from cycleworld_core.models.graphs import Graphs
 from cycleworld_core.models.transformer import TransformerConfig
-from cycleworld_core.training.denoising import denoising_loss
+from cycleworld_core.training.stages.denoising import denoising_loss
 from cycleworld_core.worlds.acceleration import accelerate, choose_attention, compile_blocks, networks
 from cycleworld_core.worlds.blank import TOKENS
 from support import close, random_world

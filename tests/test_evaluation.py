@@ -13,12 +13,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cycleworld_core.evaluation import bound, vbench
+from cycleworld_core.evaluation import bound
+from cycleworld_core.evaluation.external import vbench
+from cycleworld_core.evaluation.external.suite import Video
 from cycleworld_core.evaluation.statistics import Estimate
-from cycleworld_core.evaluation.suite import Video
 from cycleworld_core.io.video import read_pictures
 from cycleworld_core.training import sweep
-from cycleworld_core.training.workshop import Compute
+from cycleworld_core.training.folder import Compute
 from support import ENVIRONMENT, TWO_PROCESSES
 
 SMALL = ("--size", "32x32", "--no-cgi", "--json")

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cycleworld_core as cw
-from cycleworld_core.evaluation.counting import Memory, Work
+from cycleworld_core.evaluation.profiling.counting import Memory, Work
 from cycleworld_core.models.schedule import Sampler
 from cycleworld_core.sampling.overlap import deliver
 from support import RED, close, random_world

@@ -9,19 +9,20 @@ from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 
 import cycleworld_core as cw
-from cycleworld_core.models.ball_codec import to_maps
+from cycleworld_core.domains.balls.clips import BallClips
+from cycleworld_core.domains.balls.codec import to_maps
 from cycleworld_core.models.schedule import Sampler, sigma_at
-from cycleworld_core.training import dmd, ode, sweep
-from cycleworld_core.training.ball_clips import BallClips
-from cycleworld_core.training.denoising import Denoising, pair_loss, train_denoiser
+from cycleworld_core.training import sweep
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner, Optimiser
 from cycleworld_core.training.loop import fit_one
 from cycleworld_core.training.pipeline import mirrored
 from cycleworld_core.training.recipes import TINY
-from cycleworld_core.training.self_forcing import SelfForcing, window_loss
-from cycleworld_core.training.streams import Streams
-from cycleworld_core.training.teacher import Faculty
+from cycleworld_core.training.stages import dmd, ode
+from cycleworld_core.training.stages.denoising import Denoising, pair_loss, train_denoiser
+from cycleworld_core.training.stages.self_forcing import SelfForcing, window_loss
+from cycleworld_core.training.stages.streams import Streams
+from cycleworld_core.training.stages.teacher import Faculty
 from cycleworld_core.worlds.parts import WEIGHTS
 from cycleworld_core.worlds.saving import building
 from support import (

@@ -10,11 +10,8 @@ import numpy as np
 import plotly.graph_objects as go
 from numpy.typing import NDArray
 from PIL import Image
-from plotly.subplots import make_subplots
 from torch import Tensor
 
-from cycleworld_core.evaluation.report import Report
-from cycleworld_core.evaluation.statistics import Estimate
 from cycleworld_core.sampling.chunk import Chunk
 from cycleworld_core.sampling.inspection import Inspection
 
@@ -116,31 +113,6 @@ def steps_chart(inspection: Inspection) -> go.Figure:
     columns = zip(("before guidance", "after"), zip(*inspection.steps, strict=True), (GREY, COLOURS[0]), strict=True)
     bars = [go.Bar(x=names, y=values, name=name, marker={"color": colour}) for name, values, colour in columns]
     return styled(bars, {"showgrid": False}, {"title": "D"}, height=240)
-
-
-def report_chart(report: Report) -> go.Figure:
-    """A report's curves, or else one panel of intervals for each of its scores."""
-    if report.curves:
-        lines = [
-            go.Scatter(y=values, name=name, line={"dash": "dot" if "bound" in name else "solid"})
-            for name, values in report.curves.items()
-        ]
-        return styled(lines, {"title": "chunk"}, {"title": "distance in latent space", "type": "log"}, height=420)
-    panels: dict[str, dict[str, Estimate]] = {}
-    for name, row in report.rows.items():
-        for column, cell in row.items():
-            if isinstance(cell, Estimate) and cell.value is not None and ", minus " not in name:
-                panels.setdefault(column.replace("_", " "), {})[name] = cell
-    figure = make_subplots(1, max(1, len(panels)), shared_yaxes=True, subplot_titles=list(panels))
-    for i, cells in enumerate(panels.values(), 1):
-        value, low, high = np.array([(c.value, c.low, c.high) for c in cells.values()]).T
-        errors = {"array": high - value, "arrayminus": value - low}
-        figure.add_scatter(
-            x=value, y=list(cells), error_x=errors, mode="markers", marker_color=COLOURS[0], row=1, col=i
-        )
-    return figure.update_layout(template="plotly_white", showlegend=False, title=report.title).update_yaxes(
-        autorange="reversed"
-    )
 
 
 def cycle_sheet(inspection: Inspection, columns: int = 6) -> Image.Image:

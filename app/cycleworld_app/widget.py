@@ -7,12 +7,13 @@ from dataclasses import replace
 from html import escape
 
 from cycleworld_app.plots import discrepancy_chart, jpeg
-from cycleworld_core.cycle.guidance import Guidance, default_guidance
+from cycleworld_core.cycle.guidance import Guidance
 from cycleworld_core.errors import Refusal, explain
 from cycleworld_core.io.notation import parse_blend, parse_timeline
 from cycleworld_core.models.world import World
 from cycleworld_core.playground.session import Session
 from cycleworld_core.sampling.chunk import Chunk
+from cycleworld_core.sampling.guiding import default_guidance
 from cycleworld_core.sampling.rollout import Rollout
 
 try:

@@ -7,10 +7,15 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from cycleworld_core.errors import require, require_number
-from cycleworld_core.models.world import World
+from cycleworld_core.cycle.descent import Discrepancy, rows, safe_share, value_and_gradient
+from cycleworld_core.errors import Refusal, require, require_number
 
 Target = Literal["noisy", "clean"]
+PAPER_ETA = 10.0
+
+
+def _no_noise(*purpose: object) -> Tensor:
+    raise Refusal("This Step was made without `noise=`.")
 
 
 @dataclass(frozen=True)
@@ -21,12 +26,22 @@ class Step:
     """Counted from 1."""
     denoise: Callable[[Tensor], Tensor]
     """G: from the noisy latent z to the clean estimate."""
-    discrepancy: Callable[[Tensor], Tensor]
+    discrepancy: Discrepancy
     """D of a clean estimate, per batch row. Its ε is fixed for this step."""
     scales: Mapping[str, float] = field(default_factory=dict)
     """The world's step scale s for each target."""
     dropped: list[Tensor] = field(default_factory=list)
-    """A method appends, for each update, which batch rows it had to drop."""
+    """A method appends, for each update, which batch rows were not finite."""
+    t: float | None = None
+    """The timestep, from 1000 down."""
+    sigma: float | None = None
+    """z = (1 − σ)·clean + σ·noise."""
+    previous: Tensor | None = None
+    """The latent of the chunk before."""
+    noise: Callable[..., Tensor] = _no_noise
+    """Gaussian noise like z, keyed by seed, chunk, step and any arguments, so that a branch repeats it."""
+    costly: bool = False
+    """Whether D takes passes of a full-size transformer."""
 
 
 Guide = Callable[[Tensor, Step], Tensor]
@@ -35,7 +50,7 @@ Guide = Callable[[Tensor, Step], Tensor]
 
 @dataclass(frozen=True)
 class Guidance:
-    eta: float = 10.0
+    eta: float = PAPER_ETA
     k: int = 1
     window: tuple[int, int] | None = None
     """The first and last guided denoising step, counted from 1. None guides them all."""
@@ -43,11 +58,14 @@ class Guidance:
     """Descend on z through G, as the paper does, or on G's clean estimate."""
     scale: float | None = None
     """s, in place of the one measured for the world."""
+    backtrack: bool | None = None
+    """Shorten or drop an update that overshoots. None does, except up to η = 10 where D is costly."""
 
     def __post_init__(self) -> None:
         require_number("eta", self.eta, 0, 10_000)
         require_number("k", self.k, 0, 100, whole=True)
         require(self.target in ("noisy", "clean"), f"target must be 'noisy' or 'clean', not {self.target!r}.")
+        require(self.backtrack in (None, True, False), f"backtrack must be True or False, not {self.backtrack!r}.")
         if self.scale is not None:
             require_number("scale", self.scale, 0, 10**12)
         if self.window is not None:
@@ -64,31 +82,19 @@ class Guidance:
             return self._descend(step.denoise(z), step.discrepancy, step)
         return step.denoise(self._descend(z, lambda z: step.discrepancy(step.denoise(z)), step))
 
-    def _descend(self, z: Tensor, discrepancy: Callable[[Tensor], Tensor], step: Step) -> Tensor:
+    def _descend(self, z: Tensor, discrepancy: Discrepancy, step: Step) -> Tensor:
         """K times: z ← z − η·s·∇D(z)."""
         require(self.scale is not None or self.target in step.scales, "No step scale is known: pass scale=.")
         s = step.scales[self.target] if self.scale is None else self.scale
+        backtrack = (self.eta > PAPER_ETA or not step.costly) if self.backtrack is None else self.backtrack
+        z = z.detach()
         for _ in range(self.k):
-            with torch.enable_grad():
-                z = z.detach().requires_grad_()
-                (gradient,) = torch.autograd.grad(discrepancy(z).sum(), z)
-            moved = z.detach() - self.eta * s * gradient
-            finite = moved.flatten(1).square().sum(1).isfinite()
+            d, gradient = value_and_gradient(discrepancy, z)
+            update = self.eta * s * gradient
+            finite = (z - update).flatten(1).square().sum(1).isfinite()
             step.dropped.append(~finite)
-            z = torch.where(finite.view(-1, *[1] * (z.ndim - 1)), moved, z.detach())
+            update = torch.where(rows(finite, z), update, 0)
+            if backtrack:
+                update = update * rows(safe_share(discrepancy, z, d, gradient, update), z)
+            z = z - update
         return z
-
-
-def default_guidance(world: World) -> Guidance | None:
-    """The guidance that has been shown to help in this world, or None."""
-    default = world.corrector.pairing.default if world.corrector else None
-    return None if default is None else Guidance(**default)
-
-
-def check_guidance(world: World, guidance: Guide | None) -> None:
-    if isinstance(guidance, Guidance):
-        world.need_corrector()
-        steps = len(world.card.sampler.timesteps)
-        last = guidance.window[1] if guidance.window else steps
-        require(last <= steps, f"The window ends at step {last}, but this world has {steps} denoising steps.")
-    require(guidance is None or callable(guidance), f"guidance must be None or a Guidance, not {guidance!r}.")

@@ -5,20 +5,15 @@ from torch import Tensor
 from cycleworld_core.models.corrector import Reverse
 
 
-def flip(x: Tensor) -> Tensor:
-    """The paper's F: reverse the latent frames of x [batch, frames, channels, height, width]."""
-    return x.flip(1)
-
-
 def predecessor(reverse: Reverse, x: Tensor, noise: Tensor) -> Tensor:
-    """The chunk that came before x, as R sees it."""
-    return flip(reverse(flip(x), noise))
+    """What came before the chunk x, as R sees it."""
+    return reverse.predict(x, noise)
 
 
 def cycle_discrepancy(reverse: Reverse, x: Tensor, previous: Tensor, noise: Tensor, skip: int = 0) -> Tensor:
-    """D, one float32 per batch row: the mean squared difference between `previous` and R's prediction of it.
+    """D, one float32 per batch row: the mean squared difference between the past and R's prediction of it.
 
     The first `skip` frames are left out. No gradient reaches `previous`.
     """
-    error = previous.detach().float() - predecessor(reverse, x, noise).float()
+    error = reverse.target(previous.detach()).float() - predecessor(reverse, x, noise).float()
     return error[:, skip:].square().flatten(1).mean(1)

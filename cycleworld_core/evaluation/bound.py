@@ -1,24 +1,21 @@
 """The paper's drift bound (section 3.1), and its measurement in a world with ground truth. Norms are not squared."""
 
 import math
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import islice
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from cycleworld_core.cycle.guidance import Guide
-from cycleworld_core.cycle.reverse import predecessor
 from cycleworld_core.errors import require
-from cycleworld_core.evaluation.report import Cell, Report, world_settings
+from cycleworld_core.evaluation.report import Cell, Curve, Report, world_settings
 from cycleworld_core.evaluation.statistics import Tally
-from cycleworld_core.evaluation.trials import Protocol, encode_truth, protocol_expectation, scored_world, true_start
+from cycleworld_core.evaluation.trials import Protocol, play, reverses
 from cycleworld_core.models.world import World
-from cycleworld_core.sampling.generation import generate
-from cycleworld_core.sampling.rollout import Rollout
-from cycleworld_core.simulators import balls
 
-NUDGE = 1 / 512  # of the perturbed simulator's start: a quarter of a scored pixel
+LARGEST = 1e300  # JSON has no infinity.
 
 
 def step_bound(c: float, cycle: float, drift: float, epsilon: float) -> float:
@@ -48,48 +45,60 @@ def advantage(c: float, unconstrained: float, constrained: float, n: int) -> flo
 
 @torch.no_grad()
 def measure_bound(world: World, protocol: Protocol, guidance: Guide) -> Report:
-    """Each video starts from an encoded true chunk, so e_0 = 0."""
-    world, seeds = scored_world(world), protocol.all_seeds
-    expected, timelines = protocol_expectation(world, protocol), [protocol.timeline(seed) for seed in seeds]
-    start, chunks = true_start(expected, protocol.first_seed), expected.gravity.shape[1]
-
-    def simulated(state: balls.State) -> Tensor:
-        path, _ = balls.simulate(state, expected.gravity.repeat(balls.CHUNK, 1))
-        return encode_truth(world, path, expected.present).cpu().unflatten(1, (chunks, -1))
-
-    def backwards(z: Tensor) -> Tensor:
-        """R(z_n) for n ≥ 1, with the same ε for true and generated chunks."""
-        probe, guesses = Rollout(world, seeds, start=z[:, 0]), []
-        for n in range(1, chunks):
-            prompts = [timeline.at((n - 1) * world.chunk_seconds) for timeline in timelines]
-            guesses.append(predecessor(probe.reverse(prompts), z[:, n].to(world.device), probe.noise("bound", n)).cpu())
-        return torch.stack(guesses, 1)
-
-    truth = simulated(start)
-    true_guesses = backwards(truth)
-    epsilon = _distance(true_guesses, truth[:, :-1])
-    nudged = start.position + np.random.default_rng(0).normal(0, NUDGE, start.position.shape)
-    curves = {"perturbed simulator": _distance(simulated(replace(start, position=nudged)), truth).mean(0).tolist()}
-    rows: dict[str, dict[str, Cell]] = {}
-    for name, guide in (("CGI off", None), ("CGI on", guidance)):
-        rollout = Rollout(world, seeds, start=truth[:, 0], monitor=False, decode=False)
-        list(generate(world, timelines, guidance=guide, rollout=rollout))
-        z = rollout.latents.unflatten(1, (chunks, -1))
-        guesses, drift = backwards(z), _distance(z, truth)
-        cycle = _distance(guesses, z[:, :-1])
-        c = (drift[:, 1:] / _distance(guesses, true_guesses)).max().item()
-        bounds = [horizon_bound(c, cycle.max().item(), epsilon.max().item(), n) for n in range(chunks)]
-        curves |= {f"drift, {name}": drift.mean(0).tolist(), f"bound, {name}": [min(b, 1e300) for b in bounds]}
+    """Each video starts from a true chunk, so e_0 = 0."""
+    batches = [_terms(world, protocol, seeds, guidance) for seeds in protocol.batches()]
+    terms = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
+    epsilon, chunks = terms["ε_R"].max().item(), terms["ε_R"].shape[1] + 1
+    lines, rows = {}, dict[str, dict[str, Cell]]()
+    for name in ("CGI off", "CGI on"):
+        drift, cycle = terms[f"drift, {name}"], terms[f"cycle, {name}"]
+        c = (drift[:, 1:] / terms[f"seen, {name}"]).nan_to_num(0, 0).max().item() or 1.0
+        bounds = [min(horizon_bound(c, cycle.max().item(), epsilon, n), LARGEST) for n in range(chunks)]
+        lines |= {f"drift, {name}": drift.mean(0).tolist(), f"bound, {name}": bounds}
         rows[name] = {
             "C": c,
-            "largest_ε_R": epsilon.max().item(),
+            "largest_ε_R": epsilon,
             "δ": cycle.max().item(),
-            "mean_cycle_distance": Tally.of(cycle.numpy()).estimate(),
-            "last_drift": Tally.of(drift[:, -1].numpy()).estimate(),
-            "last_bound": min(bounds[-1], 1e300),
+            "mean_cycle_distance": Tally.of(cycle).estimate(),
+            "last_drift": Tally.of(drift[:, -1]).estimate(),
+            "last_bound": bounds[-1],
         }
+    if "twin" in terms:
+        lines["perturbed simulator"] = terms["twin"].mean(0).tolist()
+    seconds = [n * world.chunk_seconds for n in range(chunks)]
+    curves = [Curve(name, "distance in latent space", seconds, line) for name, line in lines.items()]
     notes = ["C, ε_R and δ are the largest values seen, so each is only a lower estimate of the true constant."]
     return Report("The drift bound", {**world_settings(world, guidance), **asdict(protocol)}, rows, notes, curves)
+
+
+def _terms(world: World, protocol: Protocol, seeds: Sequence[int], guidance: Guide) -> dict[str, Tensor]:
+    """Distances [videos, chunks], on the part of a chunk that R predicts: all of it, or its last picture."""
+    trial = world.domain.true_trial(world, protocol, seeds)
+    assert trial.truth is not None
+    shortest = min(trial.lengths or [trial.truth.shape[1]])
+    backwards = list(islice(reverses(world, trial, seeds), shortest - 1))
+    state = backwards[0][0].target
+
+    def states(chunks: Sequence[Tensor]) -> Tensor:
+        return torch.stack([state(x).cpu() for x in chunks[:shortest]], 1)
+
+    def guesses(chunks: Sequence[Tensor]) -> Tensor:
+        """R(z_n) for n ≥ 1, with the same ε for true and generated chunks."""
+        return states(
+            [r.predict(x.to(world.device), noise) for (r, noise), x in zip(backwards, chunks[1:], strict=False)]
+        )
+
+    truth, true_guesses = states(trial.truth.unbind(1)), guesses(trial.truth.unbind(1))
+    terms = {"ε_R": _distance(true_guesses, truth[:, :-1])}
+    if (twin := world.domain.nudged_truth(world, protocol, seeds)) is not None:
+        terms["twin"] = _distance(states(twin.unbind(1)), truth)
+    for name, guide in (("CGI off", None), ("CGI on", guidance)):
+        latents = [chunk.latent for chunk in play(world, trial, seeds, guide)]
+        z, seen = states(latents), guesses(latents)
+        terms[f"drift, {name}"] = _distance(z, truth)
+        terms[f"cycle, {name}"] = _distance(seen, z[:, :-1])
+        terms[f"seen, {name}"] = _distance(seen, true_guesses)
+    return terms
 
 
 def _distance(a: Tensor, b: Tensor) -> Tensor:

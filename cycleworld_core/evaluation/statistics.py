@@ -1,5 +1,6 @@
 """Scores with 95% intervals, from resampling whole videos."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,9 +45,13 @@ class Tally:
     @classmethod
     def of(cls, values: ArrayLike, counted: ArrayLike = True) -> "Tally":
         """The mean of values [videos, ...], where `counted` holds."""
-        values, counted = np.broadcast_arrays(values, counted)
+        values, counted = np.broadcast_arrays(np.asarray(values), counted)
         axes = tuple(range(1, values.ndim))
         return cls(np.where(counted, values, 0).sum(axes, float), counted.sum(axes, float))
+
+    @classmethod
+    def join(cls, batches: Sequence["Tally"]) -> "Tally":
+        return cls(np.concatenate([b.total for b in batches]), np.concatenate([b.count for b in batches]))
 
     def estimate(self, minus: "Tally | None" = None) -> Estimate:
         """The score, or its paired difference from that of the same seeds under another setting."""

@@ -47,7 +47,8 @@ def from_record(record: dict[str, Any], latent: Tensor) -> Chunk:
         record["start_seconds"],
         latent,
         (blend_from_json(record["prompts"]),) if record["prompts"] else (),
-        guidance and (UnsavedGuide if "custom" in guidance else Guidance)(**guidance),
+        guidance
+        and (UnsavedGuide(**guidance) if "custom" in guidance else Guidance(**{"backtrack": False, **guidance})),
         disturbance and Disturbance(**{**disturbance, "region": tuple(disturbance["region"])}),
         record["discrepancy"],
         record["dropped"],

@@ -26,7 +26,7 @@ def read_start(world: World, path: str | Path) -> Tensor:
     require(len(clip) >= lengths[0], f"{path} is too short: a start needs {lengths[0] / world.card.fps:g} s.")
     x = torch.from_numpy(np.stack(clip[-max(n for n in lengths if n <= len(clip)) :]))[None]
     if world.has_pictures:
-        return codec.encode(x.to(world.device).movedim(-1, -3) / 255).float().cpu()
+        return codec.encode_start(x.to(world.device).movedim(-1, -3) / 255).float().cpu()
     features = world.chunk_shape[1] // codec.pictures_per_frame
     require(x.shape[-1] == features, f"{path} has {x.shape[-1]} features, and this world's states have {features}.")
     return codec.encode(x)

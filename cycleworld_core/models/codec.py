@@ -15,6 +15,8 @@ Size = tuple[int, int]  # width, height
 class Codec(nn.Module, ABC):
     config: Any
     pictures_per_frame = 4
+    separable_pictures = 1
+    """A latent frame's channels split into this many equal groups, each of which codes one moment on its own."""
     lone_first_picture = False
     """Whether a video's first latent frame holds one picture only, as in Wan's codecs."""
     remembers = False
@@ -37,6 +39,10 @@ class Codec(nn.Module, ABC):
     @abstractmethod
     def frames(self, latents: Tensor, size: Size, state: dict[str, Any]) -> Tensor:
         """`decode`, in the form that users get."""
+
+    def encode_start(self, pictures: Tensor) -> Tensor:
+        """`encode` for what a user brings, which may look nothing like the world."""
+        return self.encode(pictures)
 
     def checked(self, size: Size, native: Size) -> Size:
         step = self.size_step

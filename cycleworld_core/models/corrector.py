@@ -1,15 +1,23 @@
-"""The reverse model R, and what is known about its use with each generator."""
+"""The reverse model R in its two kinds, and what is known about its use with each generator."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
+from cycleworld_core.models.local import LocalNetwork
 from cycleworld_core.models.transformer import CausalWan
 
-Reverse = Callable[[Tensor, Tensor], Tensor]
-"""R under one prompt: takes flipped context and noise ε, and gives the flipped chunk that follows it."""
+
+class Reverse(NamedTuple):
+    """R under one prompt. D is the mean squared difference between these two, which have the shape of a chunk."""
+
+    predict: Callable[[Tensor, Tensor], Tensor]
+    """From the new chunk and noise ε to R's view of the past."""
+    target: Callable[[Tensor], Tensor] = lambda previous: previous
+    """From the previous chunk to what R should have seen."""
 
 
 @dataclass(frozen=True)
@@ -23,17 +31,48 @@ class Pairing:
 
 
 @dataclass(frozen=True)
-class Corrector:
-    network: CausalWan
+class Corrector(ABC):
+    network: Any
     pairing: Pairing = Pairing()
-    context_timestep: float = 0.0
+    kind: ClassVar[str]
+
+    @abstractmethod
+    def given(self, embedding: Tensor) -> Reverse:
+        """R under a prompt [batch, length, text_dim]."""
+
+    @staticmethod
+    def of(network: CausalWan | LocalNetwork) -> "Corrector":
+        return LocalCorrector(network) if isinstance(network, LocalNetwork) else PaperCorrector(network)
+
+
+@dataclass(frozen=True)
+class PaperCorrector(Corrector):
+    """A causal Wan that runs backwards (Eq. 7). It reads the prompt that the previous chunk was made with."""
+
+    network: CausalWan
+    kind = "paper"
 
     def given(self, embedding: Tensor) -> Reverse:
-        """R for a predecessor that was made with this prompt [batch, length, text_dim]."""
         network, text = self.network, self.network.read(embedding)
 
-        def reverse(context: Tensor, noise: Tensor) -> Tensor:
-            past = network.remember(context, self.context_timestep, text)
-            return network.denoise(noise, 1000.0, 1.0, text, context.shape[1], past)
+        def predict(x: Tensor, noise: Tensor) -> Tensor:
+            past = network.remember(flip(x), 0.0, text)
+            return flip(network.denoise(noise, 1000.0, 1.0, text, x.shape[1], past))
 
-        return reverse
+        return Reverse(predict)
+
+
+@dataclass(frozen=True)
+class LocalCorrector(Corrector):
+    """Each picture of the new chunk predicts the last picture before that chunk. It reads the new chunk's prompt."""
+
+    network: LocalNetwork
+    kind = "local"
+
+    def given(self, embedding: Tensor) -> Reverse:
+        return Reverse(lambda x, noise: self.network(x, embedding), self.network.last_picture)
+
+
+def flip(x: Tensor) -> Tensor:
+    """The paper's F: reverse the latent frames of x [batch, frames, channels, height, width]."""
+    return x.flip(1)

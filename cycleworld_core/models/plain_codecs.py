@@ -70,6 +70,7 @@ class StateCodec(Codec):
     """Standardises states [batch, time, features], in float64 so that large offsets lose no digits."""
 
     size_step = 0
+    separable_pictures = 4
 
     def __init__(self, config: StateCodecConfig) -> None:
         super().__init__()

@@ -20,6 +20,8 @@ class TextEncoder(nn.Module, ABC):
     config: Any
     device = torch.device("cpu")
     """Where a large encoder runs. Embeddings always come back on the CPU."""
+    reads_anything = False
+    """Whether it takes any prompt, so that none needs checking."""
 
     def read(self, prompt: str, opening: bool) -> Reading:
         """Check a prompt, cheaply. `opening` says that it is for a video's first chunk."""

@@ -45,6 +45,11 @@ class TransformerConfig:
     learned_positions: int = 0
     """Tokens per frame that get a learned embedding. Rotary positions alone cannot tell which token is which."""
 
+    @property
+    def full_size(self) -> bool:
+        """Whether a pass is work for a GPU. Training and calibration then take smaller batches."""
+        return self.num_layers * self.dim**2 > 10_000_000
+
     def light(self) -> "TransformerConfig":
         """For a light corrector: a third of the width and of the depth, where there is that much to spare."""
         head, heads = self.dim // self.num_heads, max(self.num_heads // 3, min(self.num_heads, 4))

@@ -23,6 +23,8 @@ class Umt5Config:
 
 
 class Umt5(TextEncoder):
+    reads_anything = True
+
     def __init__(self, config: Umt5Config) -> None:
         super().__init__()
         self.config = config

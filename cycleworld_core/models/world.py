@@ -2,10 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
 
 import torch
 
+from cycleworld_core import registry
+from cycleworld_core.domain import Domain
 from cycleworld_core.errors import Refusal
+from cycleworld_core.models.actions import ActionSpace
 from cycleworld_core.models.codec import Codec, Size, VideoCodec
 from cycleworld_core.models.corrector import Corrector
 from cycleworld_core.models.schedule import Sampler
@@ -27,8 +32,13 @@ class Card:
     examples: tuple[str, ...] = ()
     """Prompts that make a good video when played in order."""
     needs_gpu: bool = False
+    """Whether it runs on CUDA unless another device is named."""
     space: str = ""
     """Names the codec and text encoder together. Worlds in one space can share a corrector."""
+    domain: str = "general"
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """Of its networks on a GPU. A CPU always takes float32."""
+    actions: ActionSpace | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,6 +53,14 @@ class World:
     """SHA-256 of each part's weight file."""
     variants: tuple[str, ...] = ()
     """All that are stored with it, the default first."""
+    folder: Path | None = None
+    """Where it was loaded from."""
+    data: Path | None = None
+    """Data to take as the truth, in a domain that has no simulator."""
+
+    @property
+    def domain(self) -> Domain:
+        return registry.domain(self.card.domain)
 
     @property
     def device(self) -> torch.device:
@@ -62,8 +80,12 @@ class World:
         return self.card.sampler.chunk_frames, *self.codec.latent_shape(self.card.size)
 
     @property
+    def chunk_pictures(self) -> int:
+        return self.card.sampler.chunk_frames * self.codec.pictures_per_frame
+
+    @property
     def chunk_seconds(self) -> float:
-        return self.card.sampler.chunk_frames * self.codec.pictures_per_frame / self.card.fps
+        return self.chunk_pictures / self.card.fps
 
     def resized(self, size: Size) -> "World":
         """The same networks, making pictures of this width and height."""

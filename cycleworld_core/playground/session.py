@@ -15,8 +15,6 @@ from torch import Tensor
 
 from cycleworld_core.cycle.guidance import Guidance, Guide
 from cycleworld_core.errors import Refusal, require
-from cycleworld_core.evaluation.tracking import track
-from cycleworld_core.evaluation.trials import SIZE, has_physics, video_trial
 from cycleworld_core.io.files import write_json
 from cycleworld_core.io.run import Run, write_discrepancies
 from cycleworld_core.io.video import write_gif, write_video
@@ -178,9 +176,8 @@ class Session:
             )
             row: dict[str, Any] = {"side": label, "discrepancy": fmean(measured) if measured else None}
             row["seconds_per_chunk"] = fmean(c.compute_seconds for c in made) if made else None
-            if has_physics(side.world) and made and len(chunks) > 1:
-                pictures = (side.world.codec.frames(c.latent.to(side.world.device), (SIZE, SIZE), {}) for c in chunks)
-                scores = video_trial(chunks, [track(x.cpu().numpy()) for x in pictures]).scores()
+            if made and len(chunks) > 1:
+                scores = side.world.domain.score(side.world, chunks)
                 row |= {name: tally.estimate().value for name, tally in scores.items()}
             rows.append(row)
         return rows

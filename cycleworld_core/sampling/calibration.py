@@ -1,44 +1,54 @@
-"""The step scale s, which gives η the same meaning in every world."""
+"""The step scale s, derived from R's and G's own gain. It gives η the same meaning in every world."""
 
-import math
-from typing import get_args
+from collections import defaultdict
 
 import torch
 from torch import Tensor
 
-from cycleworld_core.cycle.guidance import Guidance, Target
+from cycleworld_core.cycle.descent import Discrepancy, rows, safe_share, value_and_gradient
+from cycleworld_core.cycle.guidance import PAPER_ETA, Step
+from cycleworld_core.errors import require
 from cycleworld_core.models.world import World
 from cycleworld_core.sampling.rollout import Rollout
 
-SHARE = 0.005
-"""η = 10 moves a finished chunk by this share of its root mean square."""
-ROUNDS, HALVINGS = 3, 10
+SHARE = 0.5
+"""Where no truth can tune it, η = 10 goes this share of the way to the minimum of D along its gradient."""
+VIDEOS, CHUNKS = 16, 2
+
+
+def steps_to_minimum(discrepancy: Discrepancy, z: Tensor) -> Tensor:
+    """Per batch row, the τ for which z − τ·∇D has the least D, or 0 if no step lowers it.
+
+    If D is the square of a map with gain g, then |∇D|² = 4·g²·D, and τ = 1 / (2·g²) removes it all. A line search
+    shortens that where part of D cannot be removed. Its probes are large, so rounding in bfloat16 does not matter.
+    """
+    d, gradient = value_and_gradient(discrepancy, z)
+    slope = gradient.flatten(1).square().sum(1)
+    step = torch.minimum(2 * d / slope, z.flatten(1).norm(dim=1) / slope.sqrt()).nan_to_num(0, 0)
+    return step * safe_share(discrepancy, z, d, gradient, rows(step, z) * gradient)
+
+
+def scale_from(steps: Tensor, share: float = SHARE) -> float:
+    """The s with which η = 10 takes a share of the median step."""
+    require(steps.any(), "No step along the gradient lowers the discrepancy, so this corrector cannot guide.")
+    return float(f"{share * steps[steps > 0].median().item() / PAPER_ETA:.4g}")
 
 
 @torch.no_grad()
-def measure_scales(world: World) -> dict[str, float]:
-    """Guide a few chunks, compare each with its unguided twin, and rescale until the mean move is SHARE.
+def measure_scales(world: World, share: float = SHARE) -> dict[str, float]:
+    """For each target, over the denoising steps of a few unguided chunks."""
+    examples, videos = world.card.examples, 1 if world.generator.config.full_size else VIDEOS
+    prompts = [examples[row % len(examples)] for row in range(videos)]
+    actions = world.card.actions and world.card.actions.typical.expand(world.chunk_pictures, -1)
+    steps = defaultdict(list)
 
-    Where that step overshoots, so that D rises, it is halved until it no longer does.
-    """
-    prompts, videos = world.card.examples, 1 if world.card.needs_gpu else 64
-    rows = [prompts[row % len(prompts)] for row in range(videos)]
+    def probe(z: Tensor, step: Step) -> Tensor:
+        x0 = step.denoise(z)
+        steps["noisy"].append(steps_to_minimum(lambda z: step.discrepancy(step.denoise(z)), z))
+        steps["clean"].append(steps_to_minimum(step.discrepancy, x0))
+        return x0
+
     rollout = Rollout(world, range(videos), monitor=False, decode=False)
-    scales = dict.fromkeys(get_args(Target), math.prod(world.chunk_shape) / 1000)
-    rollout.step(rows)
-    for remaining in reversed(range(ROUNDS)):
-        plain = rollout.denoise(rows)
-        discrepancy = rollout.measure(plain.prompts, "calibration")
-
-        def guided(target: Target) -> Tensor:
-            return rollout.denoise(rows, Guidance(target=target, scale=scales[target])).latent
-
-        for target in scales:
-            move = (guided(target) - plain.latent).flatten(1).norm(dim=1) / plain.latent.flatten(1).norm(dim=1)
-            scales[target] *= min(SHARE / max(move.mean().item(), 1e-12), 100)
-            for _ in range(0 if remaining else HALVINGS):
-                if discrepancy(guided(target)).mean() <= discrepancy(plain.latent).mean():
-                    break
-                scales[target] /= 2
-        rollout.commit(plain)
-    return {target: float(f"{s:.3g}") for target, s in scales.items()}
+    for _ in range(1 + CHUNKS):
+        rollout.step(prompts, probe, actions=actions)
+    return {target: scale_from(torch.cat(each), share) for target, each in steps.items()}

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +33,8 @@ class Chunk:
     compute_seconds: float = 0.0
     frames: NDArray[Any] = field(default_factory=lambda: np.empty(0), repr=False)
     """uint8 [pictures, height, width, 3]; in an array world, the states. Empty in a rollout's history."""
+    actions: Tensor | None = field(default=None, repr=False)
+    """[batch, pictures, size]: the action that led to each picture, in a world that takes them."""
 
     @property
     def text(self) -> str:
@@ -50,3 +53,9 @@ class Chunk:
         measure = f", discrepancy {np.mean(self.discrepancy):.4f}" if self.discrepancy is not None else ""
         source = f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"
         return f'<figure><img src="{source}"><figcaption>Chunk {self.index}{measure}</figcaption></figure>'
+
+
+def prompts_by_video(chunks: Sequence[Chunk]) -> list[tuple[Any, ...]]:
+    """For each batch row, the prompt of every chunk. Given chunks count as made under the first prompt."""
+    first = next(chunk.prompts for chunk in chunks if chunk.prompts)
+    return list(zip(*(chunk.prompts or first for chunk in chunks), strict=True))

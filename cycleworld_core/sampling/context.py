@@ -37,10 +37,8 @@ class Context:
     def prepare(self, latents: Sequence[Tensor], conditions: Sequence[Condition]) -> None:
         """Make the cache what the chunk after `latents` sees. `conditions` has one more entry, for that chunk."""
         n = len(latents)
-        ready, self._whole = (
-            self.ready if self._whole else None,
-            False,
-        )  # If this is interrupted, the next call starts over.
+        ready = self.ready if self._whole else None
+        self._whole = False  # If this is interrupted, the next call starts over.
         if ready is None or ready.chunk > n or any(ready.condition.changed(conditions[ready.chunk])):
             self.cache.clear()
             first = max(n - 1, 0) if self.sampler.fresh_context else 0
@@ -61,7 +59,7 @@ class Context:
         self.ready, self._whole = ready, True
 
     def read(self, condition: Condition) -> Text:
-        return self.world.generator.read(condition.embedding(self.world.text_encoder))
+        return self.world.generator.read(condition.embedding(self.world.text_encoder, self.world.card.actions))
 
     def _remember(self, latents: Sequence[Tensor], first: int, end: int, text: Text) -> None:
         x = torch.cat(list(latents[first:end]), 1).to(self.world.device)

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from cycleworld_core.cycle.guidance import Guide, check_guidance
-from cycleworld_core.errors import require
+from cycleworld_core.cycle.guidance import Guide
+from cycleworld_core.errors import Refusal, require
 from cycleworld_core.models.world import World
 from cycleworld_core.sampling.chunk import Chunk
 from cycleworld_core.sampling.disturbance import Disturbance
+from cycleworld_core.sampling.guiding import check_guidance
 from cycleworld_core.sampling.rollout import Rollout
 from cycleworld_core.sampling.timeline import Timeline
 
@@ -22,11 +25,13 @@ def generate(
     start: Tensor | None = None,
     rollout: Rollout | None = None,
     disturbances: Mapping[int, Disturbance] | None = None,
+    actions: ArrayLike | Tensor | None = None,
 ) -> Iterator[Chunk]:
     """Yield a video's chunks, beginning with those of `start`. A batch may have one timeline per seed.
 
     Given a `rollout`, it continues that one instead, and yields only new chunks. Bad input is refused at
-    the call, before any work.
+    the call, before any work. `actions` is [time, size] for the whole video, its start included: actions[t]
+    leads from picture t to t + 1.
     """
     timelines = [timeline] if isinstance(timeline, Timeline) else timeline
     require(all(isinstance(t, Timeline) for t in timelines), 'Give a Timeline, such as Timeline({0: "a red ball"}).')
@@ -38,11 +43,28 @@ def generate(
     require(
         rollout or len(video) < end, f"The start already fills the video's {timelines[0].seconds:g} s. Make it longer."
     )
+    moves = actions_by_chunk(world, actions, len(video.seeds), end)
 
     def chunks() -> Iterator[Chunk]:
         if rollout is None:
             yield from video.replay()
         while (n := len(video)) < end:
-            yield video.step([t.at(n * world.chunk_seconds) for t in timelines], guidance, (disturbances or {}).get(n))
+            prompts = [t.at(n * world.chunk_seconds) for t in timelines]
+            yield video.step(prompts, guidance, (disturbances or {}).get(n), None if moves is None else moves[:, n])
 
     return chunks()
+
+
+def actions_by_chunk(world: World, actions: ArrayLike | Tensor | None, batch: int, chunks: int) -> Tensor | None:
+    """[batch, chunks, pictures, size]: the action that leads to each picture."""
+    space, needed = world.card.actions, chunks * world.chunk_pictures - 1
+    if space is None:
+        require(actions is None, f"The world {world.card.name} was trained without actions, and takes none.")
+        return None
+    if actions is None:
+        raise Refusal(f"The world {world.card.name} was trained with actions. Give an array [{needed}, {space.size}].")
+    given = space.checked(actions, batch)
+    require(
+        given.shape[1] >= needed, f"This video needs {needed} actions, and there are {given.shape[1]}. Make it shorter."
+    )
+    return torch.cat([space.typical.expand(batch, 1, -1), given[:, :needed]], 1).unflatten(1, (chunks, -1))

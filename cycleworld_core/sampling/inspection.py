@@ -16,7 +16,7 @@ from cycleworld_core.sampling.rollout import Rollout
 @dataclass(frozen=True)
 class Inspection:
     previous: NDArray[Any]
-    """The pictures of the chunk before."""
+    """The pictures of the chunk before. For a local corrector, its last picture, once for each of the new chunk."""
     reconstruction: NDArray[Any]
     """The same pictures as the corrector predicts them backwards."""
     steps: list[tuple[float, float]]
@@ -37,7 +37,8 @@ def inspect_chunk(rollout: Rollout, index: int) -> Inspection:
         steps.append((step.discrepancy(plain)[0].item(), step.discrepancy(guided)[0].item()))
         return guided
 
-    before.denoise(list(chunk.prompts), watched, chunk.disturbance)
-    guess = predecessor(before.reverse(chunk.prompts), chunk.latent.to(rollout.world.device), before.noise("monitor"))
-    previous = before.history[-1]
-    return Inspection(before.frames(previous), before.frames(replace(previous, latent=guess)), steps)
+    before.denoise(list(chunk.prompts), watched, chunk.disturbance, chunk.actions)
+    previous, reverse = before.history[-1], before.reverse(chunk.prompts, chunk.actions)
+    guess = predecessor(reverse, chunk.latent.to(rollout.world.device), before.noise("monitor"))
+    real, seen = (before.frames(replace(previous, latent=x)) for x in (reverse.target(previous.latent), guess))
+    return Inspection(real, seen, steps)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from cycleworld_core.errors import require
+from cycleworld_core.models.actions import ActionSpace
 from cycleworld_core.models.text import TextEncoder
 from cycleworld_core.sampling.blend import Blend, as_blend
 
@@ -27,12 +28,15 @@ def as_rows(prompt: Prompt | Sequence[Prompt], batch: int) -> tuple[Blend | Tens
 
 @dataclass(frozen=True, eq=False)
 class Condition:
-    """Prompts as the text encoder read them. A change of condition is a switch."""
+    """Prompts as the text encoder read them, and any actions. A change of condition is a switch."""
 
     rows: Sequence[Blend | Tensor]
+    actions: Tensor | None = None
 
     @classmethod
-    def of(cls, encoder: TextEncoder, rows: Sequence[Blend | Tensor], opening: bool) -> "Condition":
+    def of(
+        cls, encoder: TextEncoder, rows: Sequence[Blend | Tensor], opening: bool, actions: Tensor | None = None
+    ) -> "Condition":
         def read(blend: Blend) -> Blend:
             merged: Blend = {}
             for prompt, weight in blend.items():
@@ -40,19 +44,22 @@ class Condition:
                 merged[text] = merged.get(text, 0) + weight
             return merged
 
-        return cls([row if isinstance(row, Tensor) else read(row) for row in rows])
+        return cls([row if isinstance(row, Tensor) else read(row) for row in rows], actions)
 
     def changed(self, other: "Condition") -> list[bool]:
-        """Which batch rows differ."""
+        """Which batch rows differ. With other actions, all count as changed."""
+        if self.actions is not None and not (other.actions is not None and torch.equal(self.actions, other.actions)):
+            return [True] * len(self.rows)
         return [
             type(a) is not type(b) or not (torch.equal(a, b) if isinstance(a, Tensor) else a == b)  # type: ignore[arg-type]
             for a, b in zip(self.rows, other.rows, strict=True)
         ]
 
-    def embedding(self, encoder: TextEncoder) -> Tensor:
+    def embedding(self, encoder: TextEncoder, space: ActionSpace | None = None) -> Tensor:
         """[batch, length, text_dim]. Blends are linear, and shorter texts are padded with zeros as in Wan."""
 
         def mix(blend: Blend) -> Tensor:
             return pad_sequence([weight * encoder.embed(text).float() for text, weight in blend.items()]).sum(1)
 
-        return pad_sequence([row.float() if isinstance(row, Tensor) else mix(row) for row in self.rows], True)
+        text = pad_sequence([row.float() if isinstance(row, Tensor) else mix(row) for row in self.rows], True)
+        return space.embed(text, self.actions) if space and self.actions is not None else text

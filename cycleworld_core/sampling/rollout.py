@@ -1,20 +1,21 @@
 """One video in the making. The app, the command line, evaluation and training all drive this class."""
 
 import logging
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from cycleworld_core.cycle.guidance import Guide, Step, check_guidance
+from cycleworld_core.cycle.guidance import Guide, Step
 from cycleworld_core.cycle.reverse import cycle_discrepancy
-from cycleworld_core.errors import require, require_number
+from cycleworld_core.errors import Refusal, require, require_number
 from cycleworld_core.models.corrector import Reverse
 from cycleworld_core.models.world import World
 from cycleworld_core.randomness import keyed_noise
@@ -22,6 +23,7 @@ from cycleworld_core.sampling.blend import Blend
 from cycleworld_core.sampling.chunk import Chunk
 from cycleworld_core.sampling.context import Context
 from cycleworld_core.sampling.disturbance import Disturbance
+from cycleworld_core.sampling.guiding import check_guidance
 from cycleworld_core.sampling.prompts import Condition, Prompt, as_rows
 
 log = logging.getLogger(__name__)
@@ -55,6 +57,7 @@ class Rollout:
             require_number("A seed", each, 0, 2**63, whole=True)
         self.seeds = [int(each) for each in seeds]
         self.history: list[Chunk] = []
+        self._lock = threading.RLock()  # Threads take turns, since they share the cache.
         self._latents: list[Tensor] = []
         self._conditions: list[Condition] = []  # of the generated chunks
         self._context: Context | None = None
@@ -75,17 +78,24 @@ class Rollout:
         return torch.cat([torch.empty(len(self.seeds), 0, *self.world.chunk_shape[1:]), *self._latents], 1)
 
     def step(
-        self, prompt: Prompt | Sequence[Prompt], guidance: Guide | None = None, disturbance: Disturbance | None = None
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        guidance: Guide | None = None,
+        disturbance: Disturbance | None = None,
+        actions: ArrayLike | Tensor | None = None,
     ) -> Chunk:
-        """Make the next chunk. A prompt that differs from the last one is a switch."""
-        began = time.perf_counter()
-        with torch.inference_mode(False), torch.no_grad():
-            chunk = self.denoise(prompt, guidance, disturbance)
+        """Make the next chunk. A prompt that differs from the last one is a switch.
+
+        actions: [pictures, size], in a world that takes them. Each leads to one picture of this chunk.
+        """
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            began = time.perf_counter()
+            chunk = self.denoise(prompt, guidance, disturbance, actions)
             require(
                 chunk.latent.isfinite().all(), "The generator gave numbers that are not finite. Lower eta or scale."
             )
             if self.monitor and self.world.corrector and self.history:
-                measured = self.measure(chunk.prompts, "monitor")(chunk.latent).tolist()
+                measured = self.measure(chunk.prompts, "monitor", actions=chunk.actions)(chunk.latent).tolist()
                 chunk = replace(chunk, discrepancy=measured if self.batched else measured[0])
             frames = self.frames(chunk) if self.decode else chunk.frames
             chunk = self.commit(replace(chunk, compute_seconds=time.perf_counter() - began))
@@ -99,6 +109,7 @@ class Rollout:
         prompt: Prompt | Sequence[Prompt],
         guidance: Guide | None = None,
         disturbance: Disturbance | None = None,
+        actions: ArrayLike | Tensor | None = None,
         *,
         last_step: int | None = None,
         gradient: bool = False,
@@ -107,52 +118,64 @@ class Rollout:
 
         Training may stop at `last_step`, counted from 1, and with `gradient` keep that step's graph.
         """
-        world, n = self.world, len(self)
+        world, sampler = self.world, self.world.card.sampler
         check_guidance(world, guidance)
-        rows = as_rows(prompt, len(self.seeds))
-        context = self.prepare(rows)
-        frames = world.card.sampler.chunk_frames
-        scales = world.corrector.pairing.scales if world.corrector else {}
+        rows, moves = as_rows(prompt, len(self.seeds)), self._checked(actions)
 
         def generator(z: Tensor, t: float, sigma: float, train: bool) -> Tensor:
             words = context.read(context.ready.condition) if train else context.ready.text
-            past = context.cache.snapshot(frames) if train else context.cache
-            x0 = world.generator.denoise(z, t, sigma, words, n * frames, past)
+            past = context.cache.snapshot(sampler.chunk_frames) if train else context.cache
+            x0 = world.generator.denoise(z, t, sigma, words, n * sampler.chunk_frames, past)
             return disturbance.apply(world, x0, self.noise("disturbance")) if disturbance else x0
 
-        x0, dropped = torch.zeros((), device=world.device), list[Tensor]()
-        steps = world.card.sampler.steps(opening=n == 0)[:last_step]
-        for j, (t, sigma) in enumerate(steps, 1):
-            z = self._step_noise(j) if j == 1 else torch.lerp(x0, self._step_noise(j), sigma)
-            with torch.set_grad_enabled(train := gradient and j == len(steps)):
-                denoise = partial(generator, t=t, sigma=sigma, train=train)
-                if guidance is None or n == 0:
-                    x0 = denoise(z)
-                else:
-                    x0 = guidance(z, Step(j, denoise, self.measure(rows, "guidance", j), scales, dropped))
+        with self._lock:
+            n, context = len(self), self.prepare(rows, moves)
+            x0, dropped = torch.zeros((), device=world.device), list[Tensor]()
+            steps = sampler.steps(opening=n == 0)[:last_step]
+            guide = guidance if n else None
+            previous = self._latents[-1].to(world.device, copy=True) if guide else None
+            for j, (t, sigma) in enumerate(steps, 1):
+                z = self._step_noise(j) if j == 1 else torch.lerp(x0, self._step_noise(j), sigma)
+                with torch.set_grad_enabled(train := gradient and j == len(steps)):
+                    denoise = partial(generator, t=t, sigma=sigma, train=train)
+                    if guide is None:
+                        x0 = denoise(z)
+                        continue
+                    discrepancy, noise = self.measure(rows, "guidance", j, actions=moves), partial(self.noise, "own", j)
+                    x0 = guide(
+                        z, Step(j, denoise, discrepancy, self._scales, dropped, t, sigma, previous, noise, self._costly)
+                    )
+                    gave = list(x0.shape) if isinstance(x0, Tensor) else type(x0).__name__
+                    require(gave == list(z.shape), f"Guidance must return a latent {list(z.shape)}, and gave {gave}.")
+                    x0 = x0.to(z)
         count: Any = torch.stack(dropped).sum() if dropped else 0  # Reading it waits for the device, so `commit` does.
-        return Chunk(n, n * world.chunk_seconds, x0, rows, guidance, disturbance, dropped=count)
+        return Chunk(n, n * world.chunk_seconds, x0, rows, guidance, disturbance, dropped=count, actions=moves)
 
     @torch.inference_mode(False)
-    def prepare(self, prompt: Prompt | Sequence[Prompt]) -> Context:
+    def prepare(self, prompt: Prompt | Sequence[Prompt], actions: ArrayLike | Tensor | None = None) -> Context:
         """Run the context pass or the switch that the next chunk needs. `denoise` does it when it is due."""
-        rows = as_rows(prompt, len(self.seeds))
-        conditions = [*self._conditions, Condition.of(self.world.text_encoder, rows, opening=not self.history)]
-        self._context = self._context or Context(self.world, len(self.seeds))
-        # Given chunks count as made under the first prompt.
-        self._context.prepare(self._latents, conditions[:1] * (len(self) + 1 - len(conditions)) + conditions)
-        return self._context
+        rows, moves = as_rows(prompt, len(self.seeds)), self._checked(actions)
+        with self._lock:
+            conditions = [*self._conditions, Condition.of(self.world.text_encoder, rows, not self.history, moves)]
+            self._context = self._context or Context(self.world, len(self.seeds))
+            # Given chunks count as made under the first prompt.
+            self._context.prepare(self._latents, conditions[:1] * (len(self) + 1 - len(conditions)) + conditions)
+            return self._context
 
     def commit(self, chunk: Chunk) -> Chunk:
         """The second half of `step`: add a chunk to the history."""
-        require(chunk.index == len(self), f"Chunk {chunk.index} cannot follow chunk {len(self) - 1}.")
+        shape = [len(self.seeds), *self.world.chunk_shape]
+        require(list(chunk.latent.shape) == shape, f"A chunk's latent must be {shape}, not {list(chunk.latent.shape)}.")
         chunk = replace(
             chunk, latent=chunk.latent.detach().float().cpu(), dropped=int(chunk.dropped), frames=np.empty(0)
         )
-        if chunk.prompts:
-            self._conditions.append(Condition.of(self.world.text_encoder, chunk.prompts, opening=chunk.index == 0))
-        self.history.append(chunk)
-        self._latents.append(chunk.latent)
+        with self._lock:
+            require(chunk.index == len(self), f"Chunk {chunk.index} cannot follow chunk {len(self) - 1}.")
+            if chunk.prompts:
+                encoder = self.world.text_encoder
+                self._conditions.append(Condition.of(encoder, chunk.prompts, chunk.index == 0, chunk.actions))
+            self.history.append(chunk)
+            self._latents.append(chunk.latent)
         return chunk
 
     def branch(self, at: int) -> "Rollout":
@@ -170,32 +193,66 @@ class Rollout:
 
     def release(self, decoder: bool = True) -> None:
         """Free the caches. The next step rebuilds them."""
-        self._context, self._reverse = None, None
-        self._decoder = (0, {}) if decoder else self._decoder
+        with self._lock:
+            self._context, self._reverse = None, None
+            self._decoder = (0, {}) if decoder else self._decoder
 
     def noise(self, *purpose: object) -> Tensor:
         """Gaussian noise in the shape of a chunk, keyed by seed, the next chunk's index and purpose."""
         rows = [keyed_noise(self.world.chunk_shape, seed, len(self), *purpose) for seed in self.seeds]
         return torch.stack(rows).to(self.world.device)
 
-    def reverse(self, prompts: Sequence[Blend | Tensor]) -> Reverse:
-        """R, under the prompt that the last chunk was made with. If that chunk was given, `prompts` stand in."""
-        encoder, corrector = self.world.text_encoder, self.world.need_corrector()
-        condition = Condition.of(encoder, self.history[-1].prompts or prompts, opening=False)
+    def reverse(self, prompts: Sequence[Blend | Tensor], actions: Tensor | None = None) -> Reverse:
+        """R for a next chunk with these inputs. The paper's R reads those of the last chunk, unless that was given."""
+        encoder, corrector, last = self.world.text_encoder, self.world.need_corrector(), self.history[-1]
+        if corrector.kind != "local" and last.prompts:
+            prompts, actions = last.prompts, last.actions
+        condition = Condition.of(encoder, prompts, False, actions)
         if self._reverse is None or any(self._reverse[0].changed(condition)) or corrector.network.training:
             with torch.no_grad():
-                self._reverse = condition, corrector.given(condition.embedding(encoder))
+                self._reverse = condition, corrector.given(condition.embedding(encoder, self.world.card.actions))
         return self._reverse[1]
 
-    def measure(self, prompts: Sequence[Blend | Tensor], *purpose: object) -> Callable[[Tensor], Tensor]:
+    def measure(
+        self, prompts: Sequence[Blend | Tensor], *purpose: object, actions: Tensor | None = None
+    ) -> Callable[[Tensor], Tensor]:
         """D of candidates for the next chunk, with one ε drawn for this purpose."""
-        noise = cache(partial(self.noise, *purpose))
+        world = self.world
+
+        @cache
+        def inputs() -> tuple[Reverse, Tensor, Tensor, int]:
+            previous = self._latents[-1].to(world.device)
+            if world.need_corrector().kind == "local":  # It takes no noise, and never sees the video's first frame.
+                return self.reverse(prompts, actions), previous, previous, 0
+            skip = len(self) == 1 and world.codec.lone_first_picture and previous.shape[1] > 1
+            return self.reverse(prompts, actions), previous, self.noise(*purpose), int(skip)
 
         def discrepancy(x: Tensor) -> Tensor:
-            skip = int(len(self) == 1 and self.world.codec.lone_first_picture)
-            return cycle_discrepancy(self.reverse(prompts), x, self._latents[-1].to(x.device), noise(), skip)
+            reverse, previous, noise, skip = inputs()
+            return cycle_discrepancy(reverse, x, previous, noise, skip)
 
         return discrepancy
+
+    @property
+    def _scales(self) -> Mapping[str, float]:
+        return self.world.corrector.pairing.scales if self.world.corrector else {}
+
+    @property
+    def _costly(self) -> bool:
+        corrector = self.world.corrector
+        return bool(corrector and corrector.kind == "paper" and self.world.generator.config.full_size)
+
+    def _checked(self, actions: ArrayLike | Tensor | None) -> Tensor | None:
+        world, space = self.world, self.world.card.actions
+        if space is None:
+            require(actions is None, f"The world {world.card.name} was trained without actions, and takes none.")
+            return None
+        shape = f"[{world.chunk_pictures}, {space.size}]"
+        if actions is None:
+            raise Refusal(f"The world {world.card.name} was trained with actions. Give each chunk an array {shape}.")
+        moves = space.checked(actions, len(self.seeds))
+        require(moves.shape[1] == world.chunk_pictures, f"A chunk takes actions {shape}, not {list(moves.shape[1:])}.")
+        return moves
 
     def _step_noise(self, step: int) -> Tensor:
         if self.given_noise is None:

@@ -91,6 +91,9 @@ class Timeline:
         """The video's length, rounded up to whole chunks."""
         return max(1, _chunk_at(self.seconds, world))
 
+    def by_chunk(self, world: World) -> list[Blend]:
+        return [self.at(n * world.chunk_seconds) for n in range(self.chunks(world))]
+
     def switched(self, world: World, chunk: int, prompts: Words) -> Timeline:
         """With other prompts from this chunk until the next segment."""
         kept = [s for s in self.segments if _chunk_at(s.start, world) != chunk]

@@ -10,23 +10,23 @@ from typing import Literal
 
 import torch
 
-from cycleworld_core.cycle.guidance import Guidance
 from cycleworld_core.errors import require
-from cycleworld_core.models.corrector import Corrector
+from cycleworld_core.evaluation.trials import Protocol
+from cycleworld_core.evaluation.tuning import TUNING
+from cycleworld_core.models.corrector import PaperCorrector
 from cycleworld_core.models.transformer import CausalWan
 from cycleworld_core.models.world import World
 from cycleworld_core.processes import processes, rank
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.sampling.rollout import Rollout
-from cycleworld_core.training.data import Bank
-from cycleworld_core.training.denoising import Denoising, pair_loss, train_denoiser
+from cycleworld_core.training.data.clips import Bank
+from cycleworld_core.training.data.prompts import read_stories
+from cycleworld_core.training.data.shards import Shard, make_shards
+from cycleworld_core.training.folder import Compute, open_workshop, pair
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Optimiser
-from cycleworld_core.training.ode import embed
-from cycleworld_core.training.prompts import read_stories
-from cycleworld_core.training.shards import Shard, make_shards
-from cycleworld_core.training.verdict import verdict
-from cycleworld_core.training.workshop import Compute, open_workshop, pair
+from cycleworld_core.training.stages.denoising import Denoising, pair_loss, train_denoiser
+from cycleworld_core.training.stages.ode import embed
 from cycleworld_core.worlds.loading import load_world
 from cycleworld_core.worlds.saving import building, generator_id, save_corrector
 
@@ -48,6 +48,7 @@ class CorrectorRecipe:
     videos: int | None = None
     steps: int | None = None
     batch: int | None = None
+    tuning: Protocol = TUNING
     compute: Compute = Compute()
 
     def train(self, out: Path) -> Path:
@@ -85,7 +86,7 @@ class CorrectorRecipe:
             job = shop.enter("rollouts", source)
             _estimate(job, make, shards, start, config)
             pieces = make_shards(job, shards, make)
-            held_out, training = (
+            _held_out, training = (
                 _bank(world, part) for part in (pieces[::10], [p for i, p in enumerate(pieces) if i % 10])
             )
             shop.note("kind", self.kind)
@@ -93,11 +94,8 @@ class CorrectorRecipe:
                 "fitting", config, start, lambda job: train_denoiser(job, start, training, config, reverse=True)
             )
             if rank() == 0:
-                corrector = Corrector(network.to(world.generator.proj_out.weight))
-                guidance = Guidance(target="clean" if self.kind == "light" else "noisy")
-                pairing = pair(
-                    world, corrector, lambda paired: verdict(paired, guidance, held_out, config.batch, False)
-                )
+                corrector = PaperCorrector(network.to(world.generator.proj_out.weight))
+                pairing = pair(world, corrector, self.tuning)
                 with building(out / "corrector") as folder:
                     save_corrector(corrector, world.card, {generator_id(world): pairing}, folder)
         return out / "corrector"

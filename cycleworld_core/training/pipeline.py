@@ -8,25 +8,24 @@ from typing import cast
 
 import torch
 
+from cycleworld_core.domains.balls.codec import MAP, PICTURES, BallCodec, BallCodecConfig
+from cycleworld_core.domains.balls.codec_training import train_ball_codec
+from cycleworld_core.domains.balls.vocabulary import TEXT_DIM, TEXT_LEN, Lexicon, LexiconConfig
 from cycleworld_core.errors import require
-from cycleworld_core.evaluation.trials import has_physics
-from cycleworld_core.models.ball_codec import MAP, PICTURES, BallCodec, BallCodecConfig
-from cycleworld_core.models.corrector import Corrector
-from cycleworld_core.models.lexicon import TEXT_DIM, TEXT_LEN, Lexicon, LexiconConfig
+from cycleworld_core.models.corrector import PaperCorrector
 from cycleworld_core.models.schedule import Sampler, shifted
 from cycleworld_core.models.transformer import CausalWan
 from cycleworld_core.models.world import Card, World
 from cycleworld_core.randomness import seed_for
-from cycleworld_core.training import ode
-from cycleworld_core.training.ball_codec import train_ball_codec
-from cycleworld_core.training.denoising import train_denoiser
+from cycleworld_core.training.data.prompts import read_stories
+from cycleworld_core.training.folder import Workshop, open_workshop
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.plan import Plan
-from cycleworld_core.training.prompts import read_stories
-from cycleworld_core.training.self_forcing import SelfForcing, train_self_forcing
-from cycleworld_core.training.streams import Story
-from cycleworld_core.training.teacher import Faculty, load_wan, train_teacher
-from cycleworld_core.training.workshop import Workshop, open_workshop
+from cycleworld_core.training.stages import ode
+from cycleworld_core.training.stages.denoising import train_denoiser
+from cycleworld_core.training.stages.self_forcing import SelfForcing, train_self_forcing
+from cycleworld_core.training.stages.streams import Story
+from cycleworld_core.training.stages.teacher import Faculty, load_wan, train_teacher
 from cycleworld_core.worlds import catalogue
 from cycleworld_core.worlds.devices import choose_dtype
 from cycleworld_core.worlds.loading import load_world
@@ -49,6 +48,7 @@ BALLS = Card(
         "no gravity",
         "gravity pulls up",
     ),
+    domain="balls",
 )
 
 
@@ -65,12 +65,12 @@ class Recipe(Plan):
             require(len(stories) > 1 or not self._distilling, "Self-forcing needs two different prompts or more.")
             world = world if self.world else self._pretrain(shop, world)
             world, variants = self._distil(shop, world, stories) if self._distilling else (world, {})
-            return shop.finish(world, lambda _: self.default_guidance, variants)
+            return shop.finish(world, self.tuning, variants)
 
     def _tuned_world(self, shop: Workshop) -> World:
         # On the CPU, since the stages put their own copies on the device and need all of its memory.
         world = load_world(str(self.world), variant=self.variant, device="cpu", decoder="full")
-        world.generator.to(choose_dtype(torch.device(shop.job.device), world.card.needs_gpu))
+        world.generator.to(choose_dtype(torch.device(shop.job.device), world.card.precision))
         shop.inherited += folder.glob("fast_codec") if (folder := catalogue.find(str(self.world))) else []
         shop.note("world", dict(world.hashes))
         return replace(world, card=replace(world.card, name=f"{world.card.name}-tuned"))
@@ -97,7 +97,7 @@ class Recipe(Plan):
         r = shop.stage(
             "corrector", self.corrector, r, lambda job: train_denoiser(job, r, self.clips, self.corrector, True)
         )
-        return replace(world, corrector=Corrector(r)) if self.generator.steps or self.corrector.steps else world
+        return replace(world, corrector=PaperCorrector(r)) if self.generator.steps or self.corrector.steps else world
 
     def _distil(self, shop: Workshop, world: World, stories: list[Story]) -> tuple[World, dict[str, CausalWan]]:
         shop.note(
@@ -119,7 +119,12 @@ class Recipe(Plan):
         )
         student = load_wan(self.wan_student) if self.wan_student else teacher
         faculty = Faculty(
-            teacher, student, stories, self.window_chunks, self.negative, self.clips if has_physics(world) else None
+            teacher,
+            student,
+            stories,
+            self.window_chunks,
+            self.negative,
+            self.clips if world.card.domain == BALLS.domain else None,
         )
         g = world.generator if self.world or self.generator.steps else teacher
         r = world.corrector.network if world.corrector else student
@@ -137,7 +142,7 @@ class Recipe(Plan):
             name: str, start: CausalWan, config: SelfForcing, reverse: bool = False, draws: str | None = None
         ) -> CausalWan:
             def train(job: Job) -> CausalWan:
-                trainee = replace(world, generator=start, corrector=Corrector(r))
+                trainee = replace(world, generator=start, corrector=PaperCorrector(r))
                 return train_self_forcing(replace(job, draws=draws), trainee, faculty, config, reverse)
 
             result = shop.stage(name, config, start, train)
@@ -147,7 +152,7 @@ class Recipe(Plan):
 
         g = force("dmd_forward", g, self.dmd_forward)
         r = force("dmd_reverse", r, self.dmd_reverse, reverse=True)
-        world = replace(world, corrector=Corrector(r)) if world.corrector or self._distilling_r else world
+        world = replace(world, corrector=PaperCorrector(r)) if world.corrector or self._distilling_r else world
         if not self.ccl.steps:
             return replace(world, generator=g), {}
         arms = {"ccl": self.ccl}
@@ -157,7 +162,9 @@ class Recipe(Plan):
         # With the same draws, the arms differ in λ alone.
         variants = {"untuned": g, **{name: force(name, g, arm, draws="ccl") for name, arm in arms.items()}}
         if self.ccl.alternate:
-            world = replace(world, corrector=Corrector(load_part(shop.job.folder / "ccl" / "corrector", CausalWan)))
+            world = replace(
+                world, corrector=PaperCorrector(load_part(shop.job.folder / "ccl" / "corrector", CausalWan))
+            )
         chosen = variants.pop(self.default_variant)
         return replace(world, generator=chosen, variant=self.default_variant), variants
 

@@ -4,18 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from cycleworld_core.cycle.guidance import Guidance
+from cycleworld_core.domains.balls.clips import BallClips
+from cycleworld_core.domains.balls.codec_training import BallCodecTraining
 from cycleworld_core.errors import require
-from cycleworld_core.evaluation.trials import has_physics
+from cycleworld_core.evaluation.trials import Protocol
+from cycleworld_core.evaluation.tuning import TUNING
 from cycleworld_core.models.transformer import TransformerConfig
 from cycleworld_core.models.world import World
-from cycleworld_core.training import ode
-from cycleworld_core.training.ball_clips import BallClips
-from cycleworld_core.training.ball_codec import BallCodecTraining
-from cycleworld_core.training.denoising import Denoising
-from cycleworld_core.training.self_forcing import SelfForcing
-from cycleworld_core.training.teacher import Teaching
-from cycleworld_core.training.workshop import Compute
+from cycleworld_core.training.folder import Compute
+from cycleworld_core.training.stages import ode
+from cycleworld_core.training.stages.denoising import Denoising
+from cycleworld_core.training.stages.self_forcing import SelfForcing
+from cycleworld_core.training.stages.teacher import Teaching
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,8 @@ class Plan:
     sweep: tuple[float, ...] = ()
     """Further values of λ, each for a variant `ccl-λ`."""
     default_variant: Literal["ccl", "baseline", "untuned"] = "ccl"
-    default_guidance: Guidance | None = None
+    tuning: Protocol = TUNING
+    """The videos on which the step scales are tuned, and on which CGI must help to become the default."""
     compute: Compute = Compute()
 
     @property
@@ -121,8 +122,8 @@ class Plan:
 
     def _check_against(self, world: World) -> None:
         require(
-            has_physics(world) or not any(stage.anchor_weight or stage.alternate for stage in self._forcing),
-            "anchor_weight and alternate need training data, which only a world of balls has.",
+            world.domain.clips(world) or not any(stage.anchor_weight or stage.alternate for stage in self._forcing),
+            "anchor_weight and alternate need training data, which this world does not have.",
         )
         require(
             world.corrector

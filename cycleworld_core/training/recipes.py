@@ -2,19 +2,19 @@
 
 from dataclasses import replace
 
-from cycleworld_core.cycle.guidance import Guidance
-from cycleworld_core.training.ball_clips import BallClips
-from cycleworld_core.training.ball_codec import BallCodecTraining
+from cycleworld_core.domains.balls.clips import BallClips
+from cycleworld_core.domains.balls.codec_training import BallCodecTraining
+from cycleworld_core.domains.custom.recipe import CustomRecipe, PendulumRecipe
+from cycleworld_core.evaluation.trials import Protocol
 from cycleworld_core.training.corrector import CorrectorRecipe
-from cycleworld_core.training.custom import CustomRecipe, PendulumRecipe
-from cycleworld_core.training.denoising import Denoising, Pairs
+from cycleworld_core.training.folder import Compute
 from cycleworld_core.training.learner import Optimiser
-from cycleworld_core.training.ode import OdeRegression, OdeSampling
 from cycleworld_core.training.pipeline import Recipe
 from cycleworld_core.training.plan import Network
-from cycleworld_core.training.self_forcing import ADAM, SelfForcing
-from cycleworld_core.training.teacher import Teaching
-from cycleworld_core.training.workshop import Compute
+from cycleworld_core.training.stages.denoising import Denoising, Pairs
+from cycleworld_core.training.stages.ode import OdeRegression, OdeSampling
+from cycleworld_core.training.stages.self_forcing import ADAM, SelfForcing
+from cycleworld_core.training.stages.teacher import Teaching
 from cycleworld_core.worlds.published import WAN
 
 _TINY_FORCING = SelfForcing(4, batch=2, critic_updates=2, guidance=1.0, optimiser=replace(ADAM, lr=1e-4, ema=0.5))
@@ -32,6 +32,7 @@ TINY = Recipe(
     dmd_forward=_TINY_FORCING,
     dmd_reverse=_TINY_FORCING,
     ccl=replace(_TINY_FORCING, windows=4, lora_rank=2, cycle_weight=0.1),
+    tuning=Protocol(seeds=2, seconds=1.5, first_seed=0),
     compute=Compute(precision="float32", save_every=2),
 )
 
@@ -96,7 +97,6 @@ PAPER = Recipe(
         critic_optimiser=replace(ADAM, lr=2e-6),
     ),
     baseline=False,
-    default_guidance=Guidance(),
     compute=Compute(recompute=True, save_every=50),
 )
 

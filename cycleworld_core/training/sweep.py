@@ -1,11 +1,11 @@
 """The paper's sweep over λ: the one experiment that has to train."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from cycleworld_core.evaluation.experiments import compare
+from cycleworld_core.evaluation.comparison import compare
 from cycleworld_core.evaluation.report import Report
-from cycleworld_core.evaluation.trials import Protocol, scored_world
+from cycleworld_core.evaluation.trials import Protocol
 from cycleworld_core.training.pipeline import Recipe
 from cycleworld_core.training.recipes import BALLS
 from cycleworld_core.worlds.loading import load_world
@@ -16,7 +16,8 @@ VARIANTS = {0: "baseline", TUNING.ccl.cycle_weight: "ccl", **{x: f"ccl-{x:g}" fo
 
 def sweep_lambda(world: str, variant: str, device: str | None, protocol: Protocol, out: Path) -> Report:
     """Tune one variant of a world of balls at each λ, resumably, and score the results without guidance."""
-    scored_world(load_world(world, variant=variant, device=device)).need_corrector()
+    start = load_world(world, variant=variant, device=device)
+    start.need_corrector()
     tuned = replace(TUNING, world=world, variant=variant, compute=replace(TUNING.compute, device=device)).train(out)
     arms = {f"λ = {x}": (load_world(tuned, variant=name, device=device), None) for x, name in sorted(VARIANTS.items())}
-    return compare("Weight of the cycle loss", arms, protocol)
+    return compare(start, arms, **asdict(protocol), title="Weight of the cycle loss")

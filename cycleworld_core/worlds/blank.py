@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from cycleworld_core.errors import require
-from cycleworld_core.models.corrector import Corrector, Pairing
+from cycleworld_core.models.corrector import Pairing, PaperCorrector
 from cycleworld_core.models.taehv import Taehv, TaehvConfig
 from cycleworld_core.models.text import TextEncoder
 from cycleworld_core.models.transformer import CausalWan, TransformerConfig
@@ -43,5 +43,7 @@ def blank_world(
         torch.set_default_dtype(default)
     for part in (g, r, codec):
         part.eval().requires_grad_(False)
-    card = Card(name, "none: random weights", sampler=SAMPLERS[name], examples=EXAMPLES, needs_gpu=True)
-    return World(card, RandomText(config.text_dim), g, codec, Corrector(r, Pairing({"noisy": 1.0, "clean": 1.0})))
+    card = Card(
+        name, "none: random weights", sampler=SAMPLERS[name], examples=EXAMPLES, needs_gpu=True, precision="bfloat16"
+    )
+    return World(card, RandomText(config.text_dim), g, codec, PaperCorrector(r, Pairing({"noisy": 1.0, "clean": 1.0})))

@@ -20,6 +20,6 @@ def choose_device(device: str | torch.device | None, needs_gpu: bool) -> torch.d
     return torch.device(device)
 
 
-def choose_dtype(device: torch.device, needs_gpu: bool) -> torch.dtype:
+def choose_dtype(device: torch.device, precision: str) -> torch.dtype:
     """Full-size worlds were trained in bfloat16. Small ones gain nothing from it."""
-    return torch.bfloat16 if needs_gpu and device.type != "cpu" else torch.float32
+    return torch.bfloat16 if precision == "bfloat16" and device.type != "cpu" else torch.float32

@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Literal
 
 import torch
+from torch import nn
 
+from cycleworld_core import registry
 from cycleworld_core.errors import parsed, require
 from cycleworld_core.io.files import read_json
 from cycleworld_core.models.codec import Codec, Size
 from cycleworld_core.models.corrector import Corrector, Pairing
+from cycleworld_core.models.local import LocalNetwork
 from cycleworld_core.models.text import TextEncoder
 from cycleworld_core.models.transformer import CausalWan
 from cycleworld_core.models.world import Card, World
@@ -25,8 +28,10 @@ from cycleworld_core.worlds.saving import PAIRINGS, generator_id
 log = logging.getLogger(__name__)
 
 
+@torch.inference_mode(False)  # Guidance could not differentiate through weights that were loaded in that mode.
+@torch.no_grad()
 def load_world(
-    source: str | Path = "balls",
+    source: str | Path = registry.DEFAULT_WORLD,
     *,
     variant: str | None = None,
     corrector: str | Path | None = None,
@@ -40,7 +45,7 @@ def load_world(
 ) -> World:
     """Load a world, frozen and ready to run.
 
-    corrector: a folder that `cycleworld train corrector` wrote, in place of the world's own.
+    corrector: the name of one that is stored with the world, or a folder that `cycleworld train corrector` wrote.
     lora: an adapter file, merged into the generator.
     size: width and height of the pictures.
     decoder: "full" takes the Wan VAE where a world also has the tiny decoder.
@@ -48,9 +53,9 @@ def load_world(
     """
     folder = _locate(source, device)
     data = read_json(folder / catalogue.CARD, catalogue.FORMAT)
-    card = adjusted(parsed(Card, data, folder / catalogue.CARD), steps, context)
+    card = adjusted(read_card(folder), steps, context)
     place = choose_device(device, card.needs_gpu)
-    dtype = choose_dtype(place, card.needs_gpu)
+    dtype = choose_dtype(place, card.precision)
     variants = data.get("variants") or {"baseline": "generator"}
     variant = variant or next(iter(variants))
     require(variant in variants, f"The world {card.name} has no variant {variant!r}. It has: {', '.join(variants)}.")
@@ -72,15 +77,24 @@ def load_world(
     if adapter:
         merge_lora(generator, adapter)
         hashes["lora"] = file_hash(adapter.file)
-    world = World(card, text_encoder, generator, codec, None, variant, hashes, tuple(variants))
+    world = World(card, text_encoder, generator, codec, None, variant, hashes, tuple(variants), folder)
     if corrector is not None or (folder / "corrector").is_dir():
-        world = _with_corrector(world, folder / "corrector" if corrector is None else Path(corrector))
+        world = _with_corrector(world, _find_corrector(folder, corrector))
     accelerate(world, compile)
     if world.corrector and not world.corrector.pairing.scales:
         log.info("Measuring the step scale, since this corrector is new to this generator.")
         pairing = Pairing(measure_scales(world))
         world = replace(world, corrector=replace(world.corrector, pairing=pairing))
     return world
+
+
+def read_card(folder: Path) -> Card:
+    data = read_json(folder / catalogue.CARD, catalogue.FORMAT)
+    if "domain" not in data:  # Release 0.1.0 named neither.
+        parts = [read_json(folder / part / "config.json").get("_class_name", "") for part in ("codec", "text_encoder")]
+        data["domain"] = next((n for n in registry.DOMAINS if registry.domain(n).recognises(data, parts)), "general")
+        data["precision"] = "bfloat16" if data.get("needs_gpu") else "float32"
+    return parsed(Card, data, folder / catalogue.CARD)
 
 
 def _locate(source: str | Path, device: str | torch.device | None) -> Path:
@@ -116,8 +130,28 @@ def adjusted(card: Card, steps: int | None, context: int | None) -> Card:
 @dataclass(frozen=True)
 class _Pairings:
     space: str
-    context_timestep: float
     pairings: dict[str, Pairing]
+
+
+def stored_correctors(folder: Path) -> dict[str, Path]:
+    """A world's correctors by name. The default comes first, and is named after its kind."""
+    default = {_kind(folder / "corrector"): folder / "corrector"} if (folder / "corrector").is_dir() else {}
+    return default | {path.name.removeprefix("corrector-"): path for path in sorted(folder.glob("corrector-*/"))}
+
+
+def _kind(folder: Path) -> str:
+    return "local" if read_json(folder / "config.json").get("_class_name") == LocalNetwork.__name__ else "paper"
+
+
+def _find_corrector(world: Path, corrector: str | Path | None) -> Path:
+    if corrector is None:
+        return world / "corrector"
+    stored = stored_correctors(world)
+    if isinstance(corrector, str) and corrector in stored:
+        return stored[corrector]
+    names = f"This world has: {', '.join(stored)}." if stored else "This world has none of its own."
+    require(Path(corrector).is_dir(), f"There is no corrector or folder {str(corrector)!r}. {names}")
+    return Path(corrector)
 
 
 def _with_corrector(world: World, folder: Path) -> World:
@@ -128,6 +162,11 @@ def _with_corrector(world: World, folder: Path) -> World:
         f"The corrector {folder} was fitted for another codec or text encoder ({record.space}) than those of "
         f"{world.card.name} ({world.card.space}). Fit one with `cycleworld train corrector`.",
     )
-    network = load_part(folder, CausalWan, world.generator.proj_out.weight.dtype, world.device)
-    corrector = Corrector(network, record.pairings.get(generator_id(world), Pairing()), record.context_timestep)
+    # A local corrector is there to be exact, and costs next to nothing in float32.
+    dtype = torch.float32 if _kind(folder) == "local" else world.generator.proj_out.weight.dtype
+    network = load_part(folder, nn.Module, dtype, world.device)
+    require(
+        isinstance(network, CausalWan | LocalNetwork), f"{folder} holds a {type(network).__name__}, not a corrector."
+    )
+    corrector = replace(Corrector.of(network), pairing=record.pairings.get(generator_id(world), Pairing()))  # type: ignore[arg-type]
     return replace(world, corrector=corrector, hashes={**world.hashes, "corrector": part_hash(folder)})

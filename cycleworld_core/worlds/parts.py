@@ -12,18 +12,18 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from cycleworld_core import registry
 from cycleworld_core.errors import Refusal, parsed, require
 from cycleworld_core.io.files import read_json, replacing, write_json
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
-CLASSES = {  # The only classes that a config.json can name, and their modules.
+CLASSES = {  # The classes that a config.json can name, besides the domains' own, and their modules.
     "CausalWan": "transformer",
-    "BallCodec": "ball_codec",
+    "LocalNetwork": "local",
     "PatchCodec": "plain_codecs",
     "StateCodec": "plain_codecs",
     "WanVae": "wan_vae",
     "Taehv": "taehv",
-    "Lexicon": "lexicon",
     "Vocabulary": "vocabulary",
     "Umt5": "umt5",
 }
@@ -36,7 +36,8 @@ def save_part(part: Any, folder: Path, dtype: torch.dtype | None = None) -> None
     if state := part.state_dict():
         with replacing(folder / WEIGHTS) as partial:
             save_file({key: x.to("cpu", dtype, copy=True).contiguous() for key, x in state.items()}, partial)
-    name = next(kind.__name__ for kind in type(part).__mro__ if kind.__name__ in CLASSES)
+    known = {*CLASSES, *registry.parts()}
+    name = next(kind.__name__ for kind in type(part).__mro__ if kind.__name__ in known)
     write_json(folder / "config.json", {"_class_name": name, **asdict(part.config)})
     if state:  # safetensors makes its file private, whatever the umask says.
         shutil.copymode(folder / "config.json", folder / WEIGHTS)
@@ -46,8 +47,12 @@ def load_part(folder: Path, role: type[Part], dtype: torch.dtype = torch.float32
     """A frozen part, ready for use."""
     config = read_json(folder / "config.json")
     name = config.pop("_class_name", None)
-    require(name in CLASSES, f"{folder} holds a {name}, which this release does not know. Upgrade Cycle-World.")
-    kind = getattr(import_module(f"cycleworld_core.models.{CLASSES[name]}"), name)
+    kind: Any = (
+        getattr(import_module(f"cycleworld_core.models.{CLASSES[name]}"), name)
+        if name in CLASSES
+        else registry.parts().get(name)
+    )
+    require(kind, f"{folder} holds a {name}, which this release does not know. Upgrade Cycle-World.")
     require(issubclass(kind, role), f"{folder} holds a {name}, where a {role.__name__} belongs.")
     with torch.device("meta"):
         part: Part = kind(parsed(get_type_hints(kind.__init__)["config"], config, folder / "config.json"))

@@ -67,6 +67,7 @@ def add_world(name: str, files: Files = Files(), like: str | None = None, licenc
         sampler=SAMPLERS[like],
         examples=EXAMPLES,
         needs_gpu=True,
+        precision="bfloat16",
         space="wan2.1",
     )
     with claimed(catalogue.home()):

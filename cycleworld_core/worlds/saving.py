@@ -62,7 +62,6 @@ def save_corrector(
         "format": FORMAT,
         "licence": card.licence,
         "space": card.space,
-        "context_timestep": corrector.context_timestep,
         "pairings": {generator: asdict(pairing) for generator, pairing in pairings.items()},
     }
     write_json(folder / PAIRINGS, record)

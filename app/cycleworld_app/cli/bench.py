@@ -7,8 +7,8 @@ from dataclasses import replace
 from cycleworld_app.cli import options
 from cycleworld_app.cli.evaluate import show
 from cycleworld_core.errors import require
+from cycleworld_core.evaluation.profiling.speed import time_stages
 from cycleworld_core.evaluation.report import Report
-from cycleworld_core.evaluation.speed import time_stages
 from cycleworld_core.models.world import World
 from cycleworld_core.worlds import catalogue
 from cycleworld_core.worlds.acceleration import accelerate
@@ -19,7 +19,7 @@ from cycleworld_core.worlds.loading import adjusted
 
 def bench(args: Namespace) -> None:
     if args.count:
-        from cycleworld_core.evaluation.counting import count_modes
+        from cycleworld_core.evaluation.profiling.counting import count_modes
 
         modes = count_modes()
         report = Report("Work and memory per chunk", {"world": "longlive", "size": (832, 480)}, modes)
@@ -29,7 +29,7 @@ def bench(args: Namespace) -> None:
     world = _blank(args) if blank else options.setup(args)[0]
     args.cgi = world.corrector is not None if args.cgi is None else args.cgi
     report = time_stages(world, options.guidance_for(world, args), args.chunks)
-    show(args, "bench", replace(report, notes=["The weights are random, and no text encoder runs."] * blank))
+    show(args, replace(report, notes=["The weights are random, and no text encoder runs."] * blank))
 
 
 def _blank(args: Namespace) -> World:
@@ -39,7 +39,7 @@ def _blank(args: Namespace) -> World:
     require(not unused, f"With random weights there is nothing for --{''.join(unused[:1])} to choose.")
     options.guidance_options(args)
     device = choose_device(args.device, needs_gpu=True)
-    world = blank_world(args.world, device, choose_dtype(device, True), light=args.target == "clean")
+    world = blank_world(args.world, device, choose_dtype(device, "bfloat16"), light=args.target == "clean")
     world = replace(world, card=adjusted(world.card, args.steps, args.context)).resized(args.size or world.card.size)
     accelerate(world, args.compile)
     return world

@@ -4,9 +4,10 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
-from cycleworld_core.cycle.guidance import Guidance, check_guidance, default_guidance
+from cycleworld_core.cycle.guidance import Guidance
 from cycleworld_core.errors import require
 from cycleworld_core.models.world import World
+from cycleworld_core.sampling.guiding import check_guidance, default_guidance, preferred_guidance
 from cycleworld_core.worlds.loading import load_world
 
 WORLD = ("variant", "corrector", "lora", "size", "device", "decoder", "steps", "context", "compile")
@@ -28,7 +29,9 @@ def guidance_options(args: Namespace) -> dict[str, Any]:
 def guidance_for(world: World, args: Namespace) -> Guidance | None:
     """Any guidance option turns CGI on."""
     given, default = guidance_options(args), default_guidance(world)
-    guidance = replace(default or Guidance(), **given) if given or args.cgi else None if args.cgi is False else default
+    guidance = (
+        replace(preferred_guidance(world), **given) if given or args.cgi else None if args.cgi is False else default
+    )
     check_guidance(world, guidance)
     return guidance
 

@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 
 from cycleworld_core import __version__
 from cycleworld_core.errors import Refusal
+from cycleworld_core.registry import DEFAULT_WORLD
 
 RECIPES = ("tiny", "balls", "distilled", "paper", "corrector", "custom", "pendulum")
-EXPERIMENTS = ("ablation", "lambda", "eta", "budgets", "modes", "approximations", "detection")
+EXPERIMENTS = ("ablation", "lambda", "eta", "k", "window", "budgets", "modes", "approximations", "detection")
 
 
 class Parser(argparse.ArgumentParser):
@@ -83,7 +84,9 @@ def _evaluations(kinds: Any) -> None:
         parser.add_argument("--switch-every", type=float, default=10, metavar="S", help="default: 10")
 
     def results(parser: Parser) -> None:
-        parser.add_argument("--out", type=Path, metavar="DIR", help="also write the table, the JSON and any plot here")
+        parser.add_argument("--out", type=Path, metavar="DIR", help="also write the table, the JSON and a figure here")
+        parser.add_argument("--overwrite", action="store_true", help="replace that folder's report")
+        parser.add_argument("--data", type=Path, metavar="PATH", help="the truth for a world trained on your data")
         _json(parser)
 
     def videos(parser: Parser) -> None:
@@ -105,6 +108,7 @@ def _evaluations(kinds: Any) -> None:
         *shared,
     )
     add("--ceiling", action="store_true", help="score true simulations passed through the codec instead")
+    _command(kinds, "drift", "evaluate:drift", "does the cycle help here?", lambda p: trials(p, 30), results, *shared)
     _command(
         kinds, "bound", "evaluate:bound", "measure the paper's drift bound", lambda p: trials(p, 9), results, *shared
     )
@@ -149,10 +153,12 @@ def _command(commands: Any, name: str, run: str, summary: str, *groups: Any) -> 
 def _world(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("world").add_argument
     add(
-        "--world", default=os.environ.get("CYCLEWORLD_WORLD", "balls"), help="a name, folder or Hub id (default: balls)"
+        "--world",
+        default=os.environ.get("CYCLEWORLD_WORLD", DEFAULT_WORLD),
+        help="a name, folder or Hub id (default: %(default)s)",
     )
     add("--variant", help="which of the world's generators")
-    add("--corrector", type=Path, metavar="DIR", help="a reverse model from `train corrector`")
+    add("--corrector", metavar="NAME|DIR", help="one that the world stores, or a folder from `train corrector`")
     add("--lora", type=Path, metavar="FILE", help="an adapter to merge into the generator")
     add("--size", type=size, metavar="WxH")
     add("--device", help="cpu, cuda or mps (default: cpu for small worlds, cuda for full-size ones)")

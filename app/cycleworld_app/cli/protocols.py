@@ -13,12 +13,12 @@ import torch
 from cycleworld_app.cli import options
 from cycleworld_app.cli.evaluate import show
 from cycleworld_core.errors import require, require_number
-from cycleworld_core.evaluation import vbench as bench
-from cycleworld_core.evaluation.clips import cut_clips, pieces, sample_prompts
-from cycleworld_core.evaluation.pace import INSTRUCTIONS, Judge, judge_clips
+from cycleworld_core.evaluation.external import vbench as bench
+from cycleworld_core.evaluation.external.clips import cut_clips, pieces, sample_prompts
+from cycleworld_core.evaluation.external.pace import INSTRUCTIONS, Judge, judge_clips
+from cycleworld_core.evaluation.external.suite import Scorer, Video, make_videos, require_videos
+from cycleworld_core.evaluation.external.videophy import rate_clips
 from cycleworld_core.evaluation.report import Report
-from cycleworld_core.evaluation.suite import Scorer, Video, make_videos, require_videos
-from cycleworld_core.evaluation.videophy import rate_clips
 from cycleworld_core.io.files import claimed
 from cycleworld_core.io.text import read_prompts, read_text
 from cycleworld_core.processes import process_group, processes, rank
@@ -87,4 +87,6 @@ def _run(args: Namespace, name: str, videos: Sequence[Video], score: Callable[[P
         if leader:
             require_videos(videos, folder)
             torch.cuda.empty_cache()  # The scorer needs the GPU.
-            show(args, name, score(folder, {**used, "prompts": args.prompts.name, "video_count": len(videos)}))
+            report = score(folder, {**used, "prompts": args.prompts.name, "video_count": len(videos)})
+            show(args, report)
+            report.save(args.out, name, overwrite=True)

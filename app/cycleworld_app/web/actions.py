@@ -11,7 +11,7 @@ from cycleworld_app.plots import cycle_sheet, steps_chart
 from cycleworld_app.web import layout, views
 from cycleworld_app.web.shelf import Shelf
 from cycleworld_app.web.tab import Tab, packed
-from cycleworld_core.cycle.guidance import Guidance, check_guidance, default_guidance
+from cycleworld_core.cycle.guidance import Guidance
 from cycleworld_core.errors import Refusal, explain, require, require_number
 from cycleworld_core.io.notation import format_timeline, parse_blend, parse_timeline
 from cycleworld_core.io.run import FILES, Run
@@ -22,6 +22,7 @@ from cycleworld_core.playground.session import Rival, Session
 from cycleworld_core.playground.slots import Slots
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.sampling.disturbance import Disturbance
+from cycleworld_core.sampling.guiding import check_guidance, default_guidance
 from cycleworld_core.sampling.inspection import inspect_chunk
 from cycleworld_core.sampling.timeline import Timeline
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
-from cycleworld_core.evaluation.trials import has_physics
 from cycleworld_core.models.world import World
 from cycleworld_core.sampling.blend import Blend
 from cycleworld_core.sampling.timeline import Timeline
@@ -20,6 +19,10 @@ COLUMNS = {
     "motion": ("motion", ".2f"),
     "obedience": ("obedience", ".0%"),
 }
+
+
+def has_physics(world: World) -> bool:
+    return bool(world.domain.quick_prompts)
 
 
 def about(world: World) -> str:

@@ -1,0 +1,1 @@
+"""Elastic balls in a box: the hard case, where the cycle does not help."""

@@ -1,0 +1,1 @@
+"""Worlds trained on users' own data, whose truth is the held-out data."""

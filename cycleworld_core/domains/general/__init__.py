@@ -1,0 +1,1 @@
+"""The published generators, which read any English and have no truth."""

@@ -1,0 +1,1 @@
+"""A frictionless pendulum, as arrays of states."""

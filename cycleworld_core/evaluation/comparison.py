@@ -1,0 +1,106 @@
+"""A domain's scores for one setting, and paired comparisons of several."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from cycleworld_core.cycle.guidance import Guide
+from cycleworld_core.domain import Trial
+from cycleworld_core.errors import require
+from cycleworld_core.evaluation.report import INTERVALS, Cell, Report, world_settings
+from cycleworld_core.evaluation.statistics import Tally
+from cycleworld_core.evaluation.trials import TEST_SEEDS, Protocol, play, true_chunks
+from cycleworld_core.io.files import read_json, write_json
+from cycleworld_core.models.world import World
+from cycleworld_core.randomness import seed_for
+from cycleworld_core.sampling.chunk import Chunk
+from cycleworld_core.sampling.guiding import check_guidance
+
+Arm = Guide | tuple[World, Guide | None] | None
+"""A guidance method or None for no guidance, optionally with another world of the same domain."""
+
+
+def videos(
+    world: World, protocol: Protocol, guidance: Guide | None, monitor: bool = False
+) -> Iterator[tuple[Sequence[Chunk], Trial]]:
+    """The protocol's videos, a batch at a time."""
+    for seeds in protocol.batches():
+        trial = world.domain.trial(world, protocol, seeds)
+        yield play(world, trial, seeds, guidance, monitor), trial
+
+
+def measure_scores(world: World, protocol: Protocol, guidance: Guide | None = None) -> dict[str, Tally]:
+    return joined([world.domain.score(world, *batch) for batch in videos(world, protocol, guidance)])
+
+
+def codec_ceiling(world: World, protocol: Protocol) -> dict[str, Tally]:
+    """The scores of true videos that have passed through the codec: the best that any generator could get."""
+    trials = (world.domain.true_trial(world, protocol, seeds) for seeds in protocol.batches())
+    return joined([world.domain.score(world, true_chunks(world, trial), trial) for trial in trials])
+
+
+def joined(batches: Sequence[Mapping[str, Tally]]) -> dict[str, Tally]:
+    return {name: Tally.join([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def score_report(world: World, protocol: Protocol, guidance: Guide | None = None, ceiling: bool = False) -> Report:
+    tallies = codec_ceiling(world, protocol) if ceiling else measure_scores(world, protocol, guidance)
+    rows: dict[str, dict[str, Cell]] = {name: {"score": tally.estimate()} for name, tally in tallies.items()}
+    for name, score in world.domain.scores.items():
+        rows[name] |= {"better": score.better, "meaning": score.meaning}
+    settings = {**world_settings(world, None if ceiling else guidance), **asdict(protocol)}
+    return Report("The truth through the codec" if ceiling else "Scores against the truth", settings, rows, [INTERVALS])
+
+
+def compare(
+    world: World,
+    arms: Mapping[str, Arm],
+    seeds: int = 64,
+    seconds: float = 30.0,
+    *,
+    switch_every: float = 10.0,
+    first_seed: int = TEST_SEEDS,
+    title: str = "Comparison",
+    keep: Path | None = None,
+) -> Report:
+    """Score every arm on the same seeds and prompts, and give each one's paired difference from the first.
+
+    keep: a folder in which finished arms wait, so that a comparison that was stopped goes on from there.
+    """
+    protocol = Protocol(seeds, seconds, switch_every, first_seed)
+    require(isinstance(arms, Mapping) and arms, 'Give the arms by name, as in {"off": None, "CGI": cw.Guidance()}.')
+    pairs = {name: arm if isinstance(arm, tuple) else (world, arm) for name, arm in arms.items()}
+    for name, (other, guidance) in pairs.items():
+        require(other.card.domain == world.card.domain, f"The arm {name} is of another domain, with other scores.")
+        check_guidance(other, guidance)
+    tallies, rows = {}, dict[str, Mapping[str, Cell]]()
+    for name, (other, guidance) in pairs.items():
+        tallies[name], took = _kept_scores(other, protocol, guidance, keep)
+        rows[name] = {**{key: tallies[name][key].estimate() for key in world.domain.scores}, "seconds": took}
+    first, *others = tallies
+    for name in others:
+        differences = {key: tallies[name][key].estimate(tallies[first][key]) for key in world.domain.scores}
+        rows[f"{name}, minus {first}"] = differences
+    settings = {**asdict(protocol), **{name: world_settings(*pair) for name, pair in pairs.items()}}
+    directions = "; ".join(f"{key.replace('_', ' ')}: {s.better}" for key, s in world.domain.scores.items())
+    return Report(title, settings, rows, [f"{INTERVALS} Differences are paired. Better is, for {directions}."])
+
+
+def _kept_scores(
+    world: World, protocol: Protocol, guidance: Guide | None, keep: Path | None
+) -> tuple[dict[str, Tally], float]:
+    """The scores, and the seconds that they took."""
+    path = keep and keep / f"{seed_for(world_settings(world, guidance), protocol):x}.json"
+    if path and path.exists():
+        kept = read_json(path)
+        return {name: Tally(*np.array(pair)) for name, pair in kept["scores"].items()}, kept["seconds"]
+    began = time.perf_counter()
+    tallies, took = measure_scores(world, protocol, guidance), time.perf_counter() - began
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scores = {name: [tally.total.tolist(), tally.count.tolist()] for name, tally in tallies.items()}
+        write_json(path, {"scores": scores, "seconds": took})
+    return tallies, took

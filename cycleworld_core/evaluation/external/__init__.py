@@ -1,0 +1,1 @@
+"""The paper's outside scorers: VBench, VideoPhy-2 and PACE."""

@@ -1,1 +1,0 @@
-"""Ground truth for the small worlds: training data and the yardstick for scores."""

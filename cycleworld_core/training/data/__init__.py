@@ -1,0 +1,1 @@
+"""Clips, prompts and sampled data to train on."""

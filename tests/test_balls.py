@@ -9,14 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cycleworld_core as cw
+from cycleworld_core.domains.balls import format_1
 from cycleworld_core.domains.balls import simulator as sim
 from cycleworld_core.domains.balls.codec import MAP, to_latents
 from cycleworld_core.domains.balls.drawing import colour_maps, render
 from cycleworld_core.domains.balls.scores import Expected, score
 from cycleworld_core.domains.balls.tracking import Tracks, track
-from cycleworld_core.domains.balls.vocabulary import Scene, parse
+from cycleworld_core.domains.balls.vocabulary import GRAMMAR, Lexicon, LexiconConfig, Scene, parse
 from cycleworld_core.evaluation.statistics import Tally
-from cycleworld_core.evaluation.trials import Protocol, codec_ceiling, run_trials
+from cycleworld_core.evaluation.trials import Protocol, play, true_chunks
 from cycleworld_core.models.codec import to_uint8
 
 PRESENT = np.array([[1, 0, 0, 0], [0, 1, 1, 0], [1, 1, 0, 1], [1, 1, 1, 1]] * 4, bool)
@@ -53,24 +54,59 @@ def test_free_flight_is_a_parabola_and_a_head_on_collision_swaps_velocities():
 
 
 @pytest.mark.parametrize(
-    "prompt, colours, gravity, ignored",
+    "prompt, colours, gravity",
     [
-        ("A RED ball and a Blue ball bounce, gravity pulls down.", ("red", "blue"), "down", ()),
-        ("gravity pulls to the left; crimson and golden spheres", ("red", "yellow"), "left", ()),
-        ("a shiny green ball", ("green",), "none", ("shiny",)),
-        ("no gravity", (), "none", ()),
-        ("zero-gravity, blue ball", ("blue",), "none", ()),
-        ("gravity off", (), "none", ()),
-        ("the balls fall", (), "down", ()),
-        ("balls fall upwards", (), "up", ()),
-        ("a red ball but no blue ball, gravity", ("red",), "down", ("blue",)),
-        ("a red ball on the left, gravity pulls right", ("red",), "right", ("left",)),
-        ("gravity pulls up, not down", (), "up", ("down",)),
-        ("a red ball without gravity", ("red",), "none", ()),
+        ("A RED ball and a Blue ball bounce, gravity pulls down.", ("red", "blue"), "down"),
+        ("gravity pulls to the left; crimson and golden spheres", ("red", "yellow"), "left"),
+        ("red, green and yellow balls, gravity pulls down", ("red", "green", "yellow"), "down"),
+        ("a red ball, a blue ball and a yellow ball bounce, gravity pulls down", ("red", "blue", "yellow"), "down"),
+        ("a green ball and a blue ball", ("green", "blue"), "none"),
+        ("up", (), "up"),
+        ("no gravity", (), "none"),
+        ("zero-gravity, blue ball", ("blue",), "none"),
+        ("gravity off", (), "none"),
+        ("the balls fall", (), "down"),
+        ("a red ball falls upwards", ("red",), "up"),
+        ("a red ball without gravity", ("red",), "none"),
     ],
 )
-def test_prompts_are_read_as_meant(prompt, colours, gravity, ignored):
-    assert parse(prompt) == Scene(colours, gravity, ignored)
+def test_prompts_are_read_as_meant_and_as_in_the_first_release(prompt, colours, gravity):
+    assert parse(prompt) == Scene(colours, gravity) == Scene(*format_1.colours_and_gravity(prompt))
+
+
+@pytest.mark.parametrize(
+    "prompt, nearest",
+    [
+        ("gravity doesn't pull down", "no gravity"),
+        ("gravity stops pulling down", "no gravity"),
+        ("stop pulling left", "no gravity"),
+        ("a red ball falls from the top", "a red ball, gravity pulls down"),
+        ("a red ball on the left", "a red ball, no gravity"),
+        ("a red ball left", "a red ball, no gravity"),
+        ("a red ball in a green box", "a red ball, no gravity"),
+        ("a red ball and no blue ball, gravity pulls up", "a red ball, gravity pulls up"),
+        ("no red or blue ball", "a red ball and a blue ball, gravity pulls down"),
+        ("gravity pulls lfet", "gravity pulls left"),
+        ("gravity pulls -left", "gravity pulls left"),
+        ("add a green ball", "a green ball, no gravity"),
+        ("a red ball and a red ball", "a red ball, no gravity"),
+        ("gravity pulls left and up", "gravity pulls left"),
+        ("gravity pulls left, then right", "gravity pulls left"),
+        ("a cat surfing", "a red ball and a blue ball, gravity pulls down"),
+        ("the", "a red ball and a blue ball, gravity pulls down"),
+    ],
+)
+def test_a_prompt_that_could_be_misread_is_refused_with_one_that_works(prompt, nearest):
+    with pytest.raises(cw.Refusal, match=f'"{nearest}"'):
+        parse(prompt)
+
+
+@given(st.lists(st.sampled_from([*GRAMMAR.words, "not", "from", "lfet", ",", "and"]), max_size=8))
+def test_the_nearest_prompt_always_works_and_a_denial_never_passes(words):
+    if nearest := GRAMMAR.nearest(" ".join(words)):
+        assert str(parse(nearest)) == nearest
+    with pytest.raises(cw.Refusal):
+        parse(" ".join([*words[:3], "not", *words[3:]]))
 
 
 @given(st.sets(st.sampled_from(list(sim.COLOURS))), st.sampled_from(list(sim.GRAVITY)), st.randoms())
@@ -81,12 +117,9 @@ def test_clause_order_does_not_matter(colours, gravity, random):
     assert parse(random.choice([". ", " and ", ", ", " "]).join(clauses).upper()) == scene
 
 
-def test_later_colours_have_no_effect_and_unknown_prompts_are_refused():
-    assert parse("a red ball, gravity pulls up", opening=False) == Scene((), "up", ("red",))
-    with pytest.raises(cw.Refusal, match="full-size"):
-        parse("a cat surfing")
-    with pytest.raises(cw.Refusal, match="at once"):
-        parse("gravity pulls left and gravity pulls up")
+def test_later_colours_are_listed_as_without_effect():
+    reading = Lexicon(LexiconConfig()).read("a red ball, gravity pulls up", opening=False)
+    assert (reading.text, reading.ignored) == ("gravity pulls up", ("red",))
 
 
 def test_tracking_finds_the_simulators_balls():
@@ -137,21 +170,25 @@ def test_the_decoder_shows_faults_instead_of_repairing_them(balls):
         assert (tracks.seen[0, 0, 0], tracks.whole[0, 0, 0]) == (seen, whole)
 
 
+def scored(world, protocol, guidance=None):
+    trial = world.domain.trial(world, protocol, protocol.all_seeds)
+    chunks = play(world, trial, protocol.all_seeds, guidance)
+    return {name: tally.estimate().value for name, tally in world.domain.score(world, chunks).items()}
+
+
 def test_the_shipped_codec_reaches_the_ceiling(balls):
-    scores = codec_ceiling(balls, Protocol(16)).scores()
+    protocol = Protocol(16)
+    scores = balls.domain.score(balls, true_chunks(balls, balls.domain.true_trial(balls, protocol, protocol.all_seeds)))
     assert scores["intact"].estimate().value >= 0.99 and scores["obedience"].estimate().value >= 0.99
 
 
 def test_the_shipped_world_meets_its_targets(balls):
-    scores = {
-        k: t.estimate().value for k, t in run_trials(balls, Protocol(64), cw.default_guidance(balls)).scores().items()
-    }
+    scores = scored(balls, Protocol(64), cw.default_guidance(balls))
     assert scores["intact"] >= 0.9 and 0.75 <= scores["motion"] <= 1.25 and scores["obedience"] >= 0.9, scores
 
 
 def test_the_shipped_world_follows_switches(balls):
-    scores = run_trials(replace(balls, corrector=None), Protocol(16, seconds=18, switch_every=6)).scores()
-    assert scores["obedience"].estimate().value >= 0.8
+    assert scored(replace(balls, corrector=None), Protocol(16, seconds=18, switch_every=6))["obedience"] >= 0.8
 
 
 def test_a_context_that_the_world_never_saw_is_refused():

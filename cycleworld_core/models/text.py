@@ -7,10 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cycleworld_core.models.stored import StoredPrompt
+
 
 @dataclass(frozen=True)
 class Reading:
-    """How a prompt was understood. Prompts with the same `text` have the same embedding."""
+    """How a prompt was understood. Prompts with the same `text` have the same embedding.
+
+    `text` is itself a prompt, which reads as itself.
+    """
 
     text: str
     ignored: tuple[str, ...] = ()
@@ -26,6 +31,16 @@ class TextEncoder(nn.Module, ABC):
     def read(self, prompt: str, opening: bool) -> Reading:
         """Check a prompt, cheaply. `opening` says that it is for a video's first chunk."""
         return Reading(" ".join(prompt.split()))
+
+    def recall(self, prompt: str) -> str:
+        """What to read: the prompt, or if it comes from a stored run, the reading that it had there."""
+        if not isinstance(prompt, StoredPrompt):
+            return prompt
+        return self.reading_in_format_1(str(prompt)) if prompt.reading is None else prompt.reading
+
+    def reading_in_format_1(self, prompt: str) -> str:
+        """Runs of that format hold no readings. Override this if prompts were read otherwise when they were made."""
+        return prompt
 
     @abstractmethod
     def embed(self, text: str) -> Tensor:

@@ -40,7 +40,7 @@ class Condition:
         def read(blend: Blend) -> Blend:
             merged: Blend = {}
             for prompt, weight in blend.items():
-                text = encoder.read(prompt, opening).text
+                text = encoder.read(encoder.recall(prompt), opening).text
                 merged[text] = merged.get(text, 0) + weight
             return merged
 

@@ -107,7 +107,7 @@ class Timeline:
             require(start < self.chunks(world), f"{name} the video ends at {self.seconds:g} s. Make it longer.")
             require(start < end, f"{name} prompts change only between chunks, every {world.chunk_seconds:g} s.")
             for text in segment.prompts:
-                world.text_encoder.read(text, opening=start == 0)
+                world.text_encoder.read(world.text_encoder.recall(text), opening=start == 0)
 
     def to_json(self) -> dict[str, Any]:
         segments = [

@@ -1,75 +1,85 @@
-"""The word-level text encoder of the `balls` world: one row for gravity and one for each named colour."""
+"""The text encoder of the `balls` world: one row for gravity and one for each named colour."""
 
-import re
-import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from cycleworld_core.domains.balls import format_1
 from cycleworld_core.domains.balls.simulator import COLOURS, GRAVITY
-from cycleworld_core.errors import Refusal, require
+from cycleworld_core.models.grammar import Grammar, Meaning
 from cycleworld_core.models.text import Reading, TextEncoder
 
 TEXT_DIM = len(GRAVITY) + len(COLOURS)
 TEXT_LEN = 1 + len(COLOURS)
-_SYNONYMS = {
+SYNONYMS = {
     "red": "crimson scarlet ruby",
     "green": "lime emerald",
     "blue": "azure navy sapphire",
     "yellow": "gold golden lemon",
-    "none": "weightless weightlessness weightlessly float floats floating microgravity",
-    "down": "downward downwards bottom floor ground below south",
-    "up": "upward upwards top ceiling above north",
+    "down": "downward downwards bottom floor ground south",
+    "up": "upward upwards top ceiling north",
     "left": "leftward leftwards west",
     "right": "rightward rightwards east",
-    "falls": "fall falling drop drops dropping sink sinks sinking",
-    "rises": "rise rising",
-    "gravity": "gravitation pull pulls pulled pulling force attracts attracted",
-    "not": "no zero 0 without off never nothing don't doesn't isn't stops gone disappears vanishes except",
     "ball": "balls sphere spheres marble marbles circle circles",
+    "gravity": "gravitation",
+    "pulls": "pull pulling",
+    "bounce": "bounces bouncing",
+    "fall": "falls falling drop drops dropping sink sinks sinking",
+    "rise": "rises rising",
+    "float": "floats floating weightless weightlessness microgravity",
+    "to": "toward towards",
 }
-MEANING = {word: meaning for meaning, words in _SYNONYMS.items() for word in (meaning, *words.split())}
-FILLER = frozenset(
-    [
-        "a",
-        "an",
-        "the",
-        "and",
-        "with",
-        "of",
-        "to",
-        "toward",
-        "towards",
-        "in",
-        "on",
-        "is",
-        "are",
-        "it",
-        "them",
-        "they",
-        "there",
-        "now",
-        "then",
-        "that",
-        "while",
-        "under",
-        "bounce",
-        "bounces",
-        "bouncing",
-        "move",
-        "moves",
-        "moving",
-        "around",
-        "box",
-        "points",
-        "turns",
-        "goes",
-        "switches",
-    ]
+
+
+@dataclass(frozen=True)
+class Scene:
+    colours: tuple[str, ...]
+    gravity: str
+
+    @classmethod
+    def of(cls, meaning: Meaning) -> "Scene":
+        return cls(tuple(colour for colour in COLOURS if colour in meaning), meaning.get("gravity", "none"))
+
+    def __str__(self) -> str:
+        pull = "no gravity" if self.gravity == "none" else f"gravity pulls {self.gravity}"
+        return ", ".join([*(f"a {colour} ball" for colour in self.colours), pull])
+
+
+def _phrases() -> Iterator[tuple[str, Meaning]]:
+    ways = [way for way in GRAVITY if way != "none"]
+    motions = {"fall": "down", "rise": "up", "float": "none"} | {f"fall to? {way}": way for way in ways}
+    for way in ways:
+        yield way, {"gravity": way}
+        yield f"gravity pulls|points|turns|goes|switches? to? {way}", {"gravity": way}
+        yield f"pulls to? {way}", {"gravity": way}
+    for weightless in ("in? no|zero|0|without gravity", "gravity is? off", "turn|switch gravity off"):
+        yield weightless, {"gravity": "none"}
+    for motion, way in motions.items():
+        yield f"ball|they? {motion}", {"gravity": way}
+    for colour in COLOURS:
+        yield colour, {colour: "ball"}
+        yield f"one? {colour} ball bounce?", {colour: "ball"}
+        yield f"one? {colour} ball bounce? in box", {colour: "ball"}
+        for motion, way in motions.items():
+            yield f"one? {colour} ball {motion}", {colour: "ball", "gravity": way}
+
+
+GRAMMAR = Grammar(
+    "balls",
+    dict(_phrases()),
+    say=lambda meaning: str(Scene.of(meaning)),
+    example="a red ball and a blue ball, gravity pulls down",
+    synonyms=SYNONYMS,
+    negated={"gravity": "none"},
 )
-EXAMPLES = '"a red ball and a blue ball, gravity pulls down", "gravity pulls left" or "no gravity"'
+
+
+@lru_cache(maxsize=4096)
+def parse(prompt: str) -> Scene:
+    return Scene.of(GRAMMAR.parse(prompt))
 
 
 def embed(gravity: Tensor, colours: Tensor | None = None) -> Tensor:
@@ -77,61 +87,6 @@ def embed(gravity: Tensor, colours: Tensor | None = None) -> Tensor:
     rows = torch.eye(TEXT_DIM)
     first = rows[gravity][..., None, :]
     return first if colours is None else torch.cat([first, rows[len(GRAVITY) :] * colours[..., None]], -2)
-
-
-@dataclass(frozen=True)
-class Scene:
-    colours: tuple[str, ...]
-    gravity: str
-    ignored: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        pull = "no gravity" if self.gravity == "none" else f"gravity pulls {self.gravity}"
-        return ", ".join([*(f"a {colour} ball" for colour in self.colours), pull])
-
-
-@lru_cache(maxsize=4096)
-def parse(prompt: str, opening: bool = True) -> Scene:
-    """Colours count only in an opening: later, the balls are those that the video already holds."""
-    plain = unicodedata.normalize("NFKC", prompt).casefold().replace("’", "'")
-    clauses = [re.findall(r"\w+(?:'\w+)?", part) for part in re.split(r"[,.;!?\n]|\bbut\b", plain)]
-    words = [word for clause in clauses for word in clause]
-    if not any(MEANING.get(word, "not") != "not" for word in words):
-        raise Refusal(
-            f"The small balls world knows none of the words in {prompt[:80]!r}. Try {EXAMPLES}. "
-            "For any subject, use a full-size world: see `cycleworld worlds`."
-        )
-    meanings = [[MEANING[word] for word in clause if word in MEANING] for clause in clauses]
-    asked = {m for clause in meanings for before, m in zip(["", *clause], clause, strict=False) if before != "not"}
-    colours = tuple(colour for colour in COLOURS if colour in asked and opening)
-    gravity = _gravity(meanings, prompt)
-    unused = ({*COLOURS, *GRAVITY} - {*colours, gravity}) | {None}
-    ignored = (word for word in words if word not in FILLER and MEANING.get(word) in unused)
-    return Scene(colours, gravity, tuple(dict.fromkeys(ignored)))
-
-
-def _gravity(clauses: list[list[str]], prompt: str) -> str:
-    """A clause that speaks of gravity outranks one that merely holds a direction."""
-    ranked: dict[int, set[str]] = {}
-    for clause in clauses:
-        for rank, direction in _claims(clause):
-            ranked.setdefault(rank, set()).add(direction)
-    best = ranked[max(ranked)] if ranked else {"none"}
-    both = " and ".join(sorted(best)).replace("none", "no gravity")
-    require(len(best) == 1, f"{prompt[:80]!r} asks for {both} at once. Give each its own prompt.")
-    return best.pop()
-
-
-def _claims(clause: list[str]) -> list[tuple[int, str]]:
-    kept = [m for m, after in zip(clause, [*clause[1:], ""], strict=False) if m != "not" or after not in COLOURS]
-    kept = [m for m in kept if m not in COLOURS and m != "ball"]
-    named = [m for before, m in zip(["", *kept], kept, strict=False) if m in GRAVITY and before != "not"]
-    forceful = bool({"gravity", "falls", "rises"} & {*kept})
-    if "not" in kept and forceful and (kept[0] == "not" or not named):
-        return [(2, "none")]
-    if named:
-        return [(3 if forceful else 2, direction) for direction in named]
-    return [(1, "up" if "rises" in kept else "down")] if forceful else []
 
 
 @dataclass(frozen=True)
@@ -145,8 +100,12 @@ class Lexicon(TextEncoder):
         self.config = config
 
     def read(self, prompt: str, opening: bool) -> Reading:
-        scene = parse(prompt, opening)
-        return Reading(str(scene), scene.ignored)
+        """Colours count only in an opening: later, the balls are those that the video already holds."""
+        scene = parse(self.recall(prompt))
+        return Reading(str(scene)) if opening else Reading(str(Scene((), scene.gravity)), scene.colours)
+
+    def reading_in_format_1(self, prompt: str) -> str:
+        return str(Scene(*format_1.colours_and_gravity(prompt)))
 
     def embed(self, text: str) -> Tensor:
         scene = parse(text)

@@ -48,7 +48,8 @@ def their_pipeline(args: argparse.Namespace, texts: list[Tensor], device: torch.
     with patch("torch.cuda.current_device", return_value=0):
         wrapper, causal = import_module("utils.wan_wrapper"), import_module("wan.modules.causal_model")
         interactive = import_module("pipeline.interactive_causal_inference").InteractiveCausalInferencePipeline
-    if device.type == "cpu":
+    kernels = import_module("wan.modules.attention")
+    if device.type == "cpu" or not (kernels.FLASH_ATTN_2_AVAILABLE or kernels.FLASH_ATTN_3_AVAILABLE):
 
         def attention(*qkv: Tensor, **_: Any) -> Tensor:
             return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in qkv)).transpose(1, 2)
@@ -56,7 +57,8 @@ def their_pipeline(args: argparse.Namespace, texts: list[Tensor], device: torch.
         vars(causal)["attention"] = vars(import_module("wan.modules.model"))["flash_attention"] = attention
 
     sizes = {"dim": args.dim, "num_heads": args.heads, "ffn_dim": args.ffn, "num_layers": args.layers}
-    model = causal.CausalWanModel(**sizes, text_dim=texts[0].shape[1], local_attn_size=12, sink_size=3)
+    with device:
+        model = causal.CausalWanModel(**sizes, text_dim=texts[0].shape[1], local_attn_size=12, sink_size=3)
     torch.nn.init.normal_(model.head.head.weight, std=args.dim**-0.5)
     with patch.object(causal.CausalWanModel, "from_pretrained", return_value=model):
         generator = wrapper.WanDiffusionWrapper(timestep_shift=5.0, is_causal=True, local_attn_size=12, sink_size=3)

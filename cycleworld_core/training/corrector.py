@@ -19,14 +19,14 @@ from cycleworld_core.models.world import World
 from cycleworld_core.processes import processes, rank
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.sampling.rollout import Rollout
-from cycleworld_core.training.data.clips import Bank
-from cycleworld_core.training.data.prompts import read_stories
+from cycleworld_core.training.data.clips import LatentDataset
+from cycleworld_core.training.data.prompts import embed, read_stories
 from cycleworld_core.training.data.shards import Shard, make_shards
-from cycleworld_core.training.folder import Compute, open_workshop, pair
+from cycleworld_core.training.finishing import pair
+from cycleworld_core.training.folder import Compute, open_folder
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Optimiser
 from cycleworld_core.training.stages.denoising import Denoising, pair_loss, train_denoiser
-from cycleworld_core.training.stages.ode import embed
 from cycleworld_core.worlds.loading import load_world
 from cycleworld_core.worlds.saving import building, generator_id, save_corrector
 
@@ -73,7 +73,7 @@ class CorrectorRecipe:
                 rollout.step(texts)
             return {"latents": rollout.latents, "text": embed(world, texts)}
 
-        with open_workshop(out, "a corrector", compute, large) as shop:
+        with open_folder(out, "a corrector", compute, large) as shop:
             world.generator.to(shop.job.device).fuse()
             light = world.generator.config.light()
             start = shop.fresh("fitting", lambda: CausalWan(light)) if self.kind == "light" else world.generator
@@ -90,12 +90,10 @@ class CorrectorRecipe:
                 _bank(world, part) for part in (pieces[::10], [p for i, p in enumerate(pieces) if i % 10])
             )
             shop.note("kind", self.kind)
-            network = shop.stage(
-                "fitting", config, start, lambda job: train_denoiser(job, start, training, config, reverse=True)
-            )
+            network = shop.stage("fitting", train_denoiser, start, config, source=training, reverse=True)
             if rank() == 0:
                 corrector = PaperCorrector(network.to(world.generator.proj_out.weight))
-                pairing = pair(world, corrector, self.tuning)
+                pairing = pair(shop, world, corrector, self.tuning, torch.float32)
                 with building(out / "corrector") as folder:
                     save_corrector(corrector, world.card, {generator_id(world): pairing}, folder)
         return out / "corrector"
@@ -115,9 +113,9 @@ class CorrectorRecipe:
         )
 
 
-def _bank(world: World, shards: list[Shard]) -> Bank:
+def _bank(world: World, shards: list[Shard]) -> LatentDataset:
     latents, texts = ([row for shard in shards for row in shard[key]] for key in ("latents", "text"))
-    return Bank(latents, texts, world.card.sampler.chunk_frames, stride=world.card.sampler.chunk_frames)
+    return LatentDataset(latents, texts, world.card.sampler.chunk_frames, stride=world.card.sampler.chunk_frames)
 
 
 def _estimate(job: Job, make: Callable[[int], Shard], shards: int, start: CausalWan, config: Denoising) -> None:
@@ -125,7 +123,7 @@ def _estimate(job: Job, make: Callable[[int], Shard], shards: int, start: Causal
     began = time.perf_counter()
     shard = make(0)
     sampling = (time.perf_counter() - began) * shards / processes()
-    bank = Bank(list(shard["latents"]), list(shard["text"]))
+    bank = LatentDataset(list(shard["latents"]), list(shard["text"]))
     loss = pair_loss(replace(job, compile=False), job.trainee(start, config.lora_rank), bank, config)
     for _ in range(2):  # The first is a warm-up.
         began = time.perf_counter()

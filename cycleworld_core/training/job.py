@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from cycleworld_core.models.local import LocalNetwork
 from cycleworld_core.models.transformer import CausalWan
 from cycleworld_core.processes import processes, rank, together
 from cycleworld_core.randomness import seed_for
@@ -19,6 +20,7 @@ from cycleworld_core.training.parallel import shard, whole
 from cycleworld_core.worlds.lora import ADAPTER, merge_lora, read_lora
 
 ADAPTED = r"blocks\.\d+\.(attn[12]\.to_(q|k|v|out\.0)|ffn\.net\.(0\.proj|2))"
+Net = TypeVar("Net", CausalWan, LocalNetwork)
 
 
 @dataclass(frozen=True)
@@ -45,23 +47,23 @@ class Job:
     def compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return torch.compile(function, dynamic=False) if self.compile and processes() == 1 else function
 
-    def frozen(self, network: CausalWan, sharded: bool = False) -> CausalWan:
+    def frozen(self, network: Net, sharded: bool = False) -> Net:
         """The network on this job's device. `sharded` spreads a large one over the processes."""
         network = copy.deepcopy(network).eval().requires_grad_(False)
         network.recompute = self.recompute
         return self._placed(network, sharded, regather=True)
 
-    def trainee(self, start: CausalWan, lora_rank: int = 0) -> CausalWan:
+    def trainee(self, start: Net, lora_rank: int = 0) -> Net:
         """A copy to train: all of its weights in float32, or only an adapter."""
         return self._placed(self.prepare(copy.deepcopy(start), lora_rank), sharded=True, regather=False)
 
-    def _placed(self, network: CausalWan, sharded: bool, regather: bool) -> CausalWan:
-        if sharded and processes() > 1:
+    def _placed(self, network: Net, sharded: bool, regather: bool) -> Net:
+        if sharded and processes() > 1 and isinstance(network, CausalWan):
             shard(network, torch.device(self.device), regather)
             return network
         return network.to(self.device)
 
-    def prepare(self, network: CausalWan, lora_rank: int) -> CausalWan:
+    def prepare(self, network: Net, lora_rank: int) -> Net:
         network.cpu().train().requires_grad_(True)  # Moving it also undoes the fusing of its projections.
         network.recompute = self.recompute
         if lora_rank:
@@ -73,10 +75,10 @@ class Job:
             p.data = p.data.float() if p.requires_grad or self.precision == "float32" else p.data
         return network
 
-    def result(self, trainee: CausalWan, start: CausalWan) -> CausalWan:
-        """The trained network, whole and frozen on the CPU. An adapter is saved in peft's format, and merged."""
+    def result(self, trainee: Net, start: Net) -> Net:
+        """The trained network, frozen on the CPU in float32. An adapter is saved in peft's format, and merged."""
         state = {key: whole(x) for key, x in trainee.state_dict().items()}
-        network = copy.deepcopy(start).cpu().eval().requires_grad_(False)
+        network = copy.deepcopy(start).cpu().float().eval().requires_grad_(False)
         adapter = {f"base_model.model.{k.replace('.default', '')}": x for k, x in state.items() if ".lora_" in k}
         if not adapter:
             network.load_state_dict(state, assign=True)

@@ -2,37 +2,36 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
 
-from cycleworld_core.errors import require
 from cycleworld_core.processes import rank
 from cycleworld_core.randomness import seed_for
-from cycleworld_core.training.parallel import average_unsharded, shard_like, whole
+from cycleworld_core.training.parallel import average_unsharded, shard_like, unsharded, whole
+from cycleworld_core.training.settings import Count, Decay, Positive, Range, Settings, Share
 
 
 @dataclass(frozen=True)
-class Optimiser:
-    lr: float = 2e-3
-    betas: tuple[float, float] = (0.9, 0.98)
-    weight_decay: float = 0.03
+class Optimiser(Settings):
+    lr: Annotated[float, Range(0, 10, "(]")] = 2e-3
+    betas: tuple[Decay, Decay] = (0.9, 0.98)
+    weight_decay: Annotated[float, Range(0, 10)] = 0.03
     muon: bool = True
     """Train the matrices inside the blocks with Muon, which gets far more from each sample than AdamW."""
-    warmup: float = 0.01
+    warmup: Share = 0.01
     """Share of the steps over which the rate rises from zero."""
-    decay: float = 0.7
+    decay: Share = 0.7
     """Share of the steps over which it falls to zero at the end."""
-    clip: float = 1.0
-    accumulate: int = 1
+    clip: Positive = 1.0
+    """Largest norm of the gradient."""
+    accumulate: Count = 1
     """Batches per update."""
-    ema: float = 0.0
+    ema: Decay = 0.0
     """Decay of a running average of the weights, which is then the stage's result. 0 keeps none."""
-
-    def __post_init__(self) -> None:
-        require(self.lr > 0 and self.accumulate > 0, "lr and accumulate must be above 0.")
-        require(all(0 <= x <= 1 for x in (self.warmup, self.decay, self.ema)), "warmup, decay and ema lie in 0..1.")
+    eps: Annotated[float, Range(0, 1, "(]")] = 1e-8
+    """AdamW's. Gradients below it are damped."""
 
 
 class Learner:
@@ -46,7 +45,9 @@ class Learner:
         decay = 0 if inner else config.weight_decay
         self.optimisers: list[torch.optim.Optimizer] = []
         if rest:  # An adapter has only matrices.
-            self.optimisers.append(torch.optim.AdamW(rest, config.lr, config.betas, weight_decay=decay, fused=True))
+            self.optimisers.append(
+                torch.optim.AdamW(rest, config.lr, config.betas, config.eps, weight_decay=decay, fused=True)
+            )
         if inner:
             matrices = [p for name, p in trained.items() if name in inner]
             self.optimisers.append(
@@ -69,7 +70,7 @@ class Learner:
             total.append(value.detach())
         torch.manual_seed(key)
         average_unsharded([p.grad for p in self.parameters if p.grad is not None])
-        norm = whole(nn.utils.clip_grad_norm_(self.parameters, c.clip))
+        norm = unsharded(nn.utils.clip_grad_norm_(self.parameters, c.clip))
         rate = c.lr * min(1, progress / c.warmup if c.warmup else 1, (1 - progress) / c.decay if c.decay else 1)
         for optimiser in self.optimisers:
             optimiser.param_groups[0]["lr"] = rate
@@ -77,7 +78,7 @@ class Learner:
             optimiser.zero_grad()
         if self.average:
             torch._foreach_lerp_(self.average, [p.detach() for p in self.parameters], 1 - c.ema)
-        return torch.stack(total).sum().cpu() + 0 * norm  # not finite if the gradient was not
+        return torch.stack(total).sum() + 0 * norm  # not finite if the gradient was not
 
     def state(self) -> dict[str, Any]:
         """Whole tensors on the CPU, however the network is sharded. Every process must call this."""

@@ -18,7 +18,7 @@ from cycleworld_core.processes import rank
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner
-from cycleworld_core.training.parallel import whole
+from cycleworld_core.training.parallel import unsharded
 
 FORMAT = 1
 log = logging.getLogger(__name__)
@@ -43,19 +43,26 @@ def fit(job: Job, steps: int, learners: Mapping[str, Stateful], update: Update) 
     done = _resume(checkpoint, learners) if checkpoint.exists() else 0
     bar = tqdm(range(done, steps), name, steps, initial=done, mininterval=1, disable=rank() > 0)
     shown: dict[str, float] = {}
+    unread: dict[int, Mapping[str, Tensor]] = {}
+    read_every = 1 if job.device == "cpu" else 25  # Reading a figure waits for the device.
     with _curves(job.folder, done) as record:
         for step in bar:
             torch.manual_seed(seed_for(job.seed, job.draws or name, step))
-            figures = {key: whole(x).item() for key, x in update(step, (step + 0.5) / steps).items()}
-            require(
-                all(map(math.isfinite, figures.values())),
-                f"Stage {name} reached a loss that is not finite at step {step}: {figures}. Its last "
-                f"checkpoint, of step {done}, is kept. Train with a lower rate into a new folder.",
-            )
-            shown |= figures
+            unread[step] = {key: unsharded(x) for key, x in update(step, (step + 0.5) / steps).items()}
+            saving = (step + 1) % job.save_every == 0 or step + 1 == steps
+            if not saving and len(unread) < read_every:
+                continue
+            for at in list(unread):
+                figures = {key: x.item() for key, x in unread.pop(at).items()}
+                require(
+                    all(map(math.isfinite, figures.values())),
+                    f"Stage {name} reached a loss that is not finite at step {at}: {figures}. Its last "
+                    f"checkpoint, of step {done}, is kept. Train with a lower rate into a new folder.",
+                )
+                shown |= figures
+                record(figures, at)
             bar.set_postfix(shown, refresh=False)
-            record(figures, step)
-            if (step + 1) % job.save_every == 0 or step + 1 == steps:
+            if saving:
                 done = step + 1
                 _save(checkpoint, done, learners)
     for part in learners.values():

@@ -33,8 +33,12 @@ def average_unsharded(gradients: Sequence[Tensor]) -> None:
             dist.all_reduce(gradient.div_(processes()))
 
 
+def unsharded(x: Tensor) -> Tensor:
+    return (x.full_tensor() if isinstance(x, DTensor) else x).detach()
+
+
 def whole(x: Tensor) -> Tensor:
-    return (x.full_tensor() if isinstance(x, DTensor) else x).detach().cpu()
+    return unsharded(x).cpu()
 
 
 def shard_like(x: Tensor, model: Tensor) -> Tensor:

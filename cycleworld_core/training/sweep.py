@@ -6,11 +6,11 @@ from pathlib import Path
 from cycleworld_core.evaluation.comparison import compare
 from cycleworld_core.evaluation.report import Report
 from cycleworld_core.evaluation.trials import Protocol
-from cycleworld_core.training.pipeline import Recipe
+from cycleworld_core.training.pipeline import PaperRecipe
 from cycleworld_core.training.recipes import BALLS
 from cycleworld_core.worlds.loading import load_world
 
-TUNING = Recipe(ccl=BALLS.ccl, sweep=(0.05, 0.2), compute=BALLS.compute)
+TUNING = PaperRecipe(ccl=BALLS.ccl, sweep=(0.05, 0.2), compute=BALLS.compute)
 VARIANTS = {0: "baseline", TUNING.ccl.cycle_weight: "ccl", **{x: f"ccl-{x:g}" for x in TUNING.sweep}}
 
 

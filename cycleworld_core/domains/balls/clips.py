@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from cycleworld_core.domains.balls.simulator import CHUNK
 from cycleworld_core.domains.balls.vocabulary import embed
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.training.data.clips import Clips
+from cycleworld_core.training.settings import Count, Range, Settings, Share
 
 COUNT_ODDS = np.array([1, 2, 3, 3]) / 9  # of one to four balls: crowded scenes are the hard ones
 STEPS_PER_POOL = 1000
@@ -40,12 +42,12 @@ def simulate_pool(number: int, scenes: int, chunks: int, switching: bool) -> Poo
 
 
 @dataclass(frozen=True)
-class BallClips:
+class BallClips(Settings):
     """Each switch of gravity pumps energy in, so clips come from long simulations with many switches."""
 
-    scenes: int = 1024
-    chunks: int = 160
-    switch_share: float = 0.25
+    scenes: Count = 1024
+    chunks: Annotated[int, Range(2, 10**4)] = 160
+    switch_share: Share = 0.25
     """Share of clips whose second chunk starts a new prompt."""
 
     def clips(self, step: int, batch: int, chunks: int, steady: bool = False) -> Clips:

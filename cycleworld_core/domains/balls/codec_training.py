@@ -20,17 +20,18 @@ from cycleworld_core.domains.balls.simulator import RADIUS
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner, Optimiser
 from cycleworld_core.training.loop import fit_one
+from cycleworld_core.training.settings import Count, Settings, Steps, Weight
 
 RIM = math.exp(-0.5 * (RADIUS / BLUR) ** 2)  # a spot's height at the ball's rim, over that at its centre
 
 
 @dataclass(frozen=True)
-class BallCodecTraining:
-    steps: int
-    batch: int = 12
+class BallCodecTraining(Settings):
+    steps: Steps
+    batch: Count = 12
     """Latent frames for the decoder. The encoder gets a quarter as many."""
-    scenes: int = 4096
-    latent_noise: float = 0.3
+    scenes: Count = 4096
+    latent_noise: Weight = 0.3
     optimiser: Optimiser = Optimiser(lr=2e-3, weight_decay=0.02, muon=False, decay=0.9)
 
 

@@ -19,8 +19,15 @@ class Clips:
         """The latent frames in reverse order."""
         return Clips(self.latents.flip(1, 2), self.text.flip(1))
 
+    def to(self, device: str) -> "Clips":
+        """A copy to a GPU does not wait for the work that is queued there."""
+        queued = device.startswith("cuda")
+        return Clips(self.latents.to(device, non_blocking=queued), self.text.to(device, non_blocking=queued))
+
 
 class Source(Protocol):
+    """Its tensors may be on the CPU or on the job's device. In a world with actions, `text` ends in their columns."""
+
     def clips(self, step: int, batch: int, chunks: int, steady: bool = False) -> Clips:
         """Consecutive chunks of a video. `steady` clips lie under one prompt, an opening's or not."""
 
@@ -28,8 +35,13 @@ class Source(Protocol):
         """Single chunks that a video could begin with."""
 
 
+class ActionSource(Source, Protocol):
+    def actions(self, batch: int, chunks: int) -> Tensor:
+        """[batch, chunks, pictures, size]: actions for rollouts of any length, as users would give them."""
+
+
 @dataclass(frozen=True)
-class Bank:
+class LatentDataset:
     """A fixed set of encoded videos, each under one prompt."""
 
     latents: Sequence[Tensor]  # each [frames, channels, height, width]
@@ -53,3 +65,6 @@ class Bank:
 
     def openings(self, step: int, batch: int) -> Clips:
         return self.clips(step, batch, 1)
+
+
+Bank = LatentDataset  # TEMPORARY

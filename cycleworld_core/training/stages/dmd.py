@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cycleworld_core.models.schedule import shifted, sigma_at
 from cycleworld_core.models.transformer import CausalWan
-from cycleworld_core.training.stages.teacher import guided
+from cycleworld_core.training.stages.teacher import classifier_free
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Scorers:
     teacher: CausalWan
     critic: CausalWan
     negative: Tensor
-    guidance: float
-    """The teacher's classifier-free guidance, away from the `negative` embedding."""
+    cfg_weight: float
+    """Of the teacher's classifier-free guidance, away from the `negative` embedding."""
 
 
 def generator_loss(latents: Tensor, scorers: Scorers, text: Tensor, noising: Noising) -> Tensor:
@@ -48,7 +48,8 @@ def generator_loss(latents: Tensor, scorers: Scorers, text: Tensor, noising: Noi
     with torch.no_grad():
         teacher, critic = scorers.teacher, scorers.critic
         x, t, sigma = noising(latents), noising.t, noising.sigma_of_estimate
-        real = guided(teacher, x, t, sigma, teacher.read(text), teacher.read(scorers.negative), scorers.guidance)
+        negative = teacher.read(scorers.negative)
+        real = classifier_free(teacher, x, t, sigma, teacher.read(text), negative, scorers.cfg_weight)
         fake = critic.denoise(x, t, sigma, critic.read(text))
         gradient = ((fake - real) / (latents - real).abs().mean((1, 2, 3, 4), keepdim=True)).nan_to_num()
     return 0.5 * F.mse_loss(latents, (latents - gradient).detach())

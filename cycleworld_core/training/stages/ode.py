@@ -1,7 +1,8 @@
 """ODE initialisation: sample the teacher's trajectories, then teach a causal network to jump to their ends."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -16,30 +17,45 @@ from cycleworld_core.errors import Refusal, require
 from cycleworld_core.models.schedule import Sampler, shifted
 from cycleworld_core.models.transformer import CausalWan
 from cycleworld_core.models.world import World
-from cycleworld_core.sampling.prompts import Condition, as_rows
+from cycleworld_core.training.data.prompts import embed
 from cycleworld_core.training.data.shards import Shard, make_shards
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner, Optimiser
 from cycleworld_core.training.loop import fit_one
-from cycleworld_core.training.stages.teacher import Faculty, guided
+from cycleworld_core.training.settings import Count, Settings, Steps, Weight
+from cycleworld_core.training.stages.self_forcing import Supervision
+from cycleworld_core.training.stages.teacher import classifier_free
 
 CAUSVID_SIGMAS = (1.0, 0.7567567, 0.5217391)
 
 
 @dataclass(frozen=True)
-class OdeSampling:
-    pairs: int = 0
-    batch: int = 64
-    solver_steps: int = 24
-    guidance: float = 0.0
+class OdeSampling(Settings):
+    pairs: Steps = 0
+    batch: Count = 64
+    solver_steps: Count = 24
+    cfg_weight: Weight = 0.0
+    """Of the teacher's classifier-free guidance."""
     causvid: Path | None = None
     """A folder of CausVid's published ODE data, to read instead of sampling."""
+    guidance: InitVar[float | None] = None
+    """Another name for cfg_weight."""
+
+    def __post_init__(self, guidance: float | None) -> None:  # type: ignore[override]
+        if guidance is not None:
+            object.__setattr__(self, "cfg_weight", guidance)
+        super().__post_init__()
+
+    def check(self, has_teacher: bool) -> None:
+        """Refuse what would give no trajectories. Recipes call it before their first stage."""
+        require(self.causvid or self.pairs, "The ODE stages need ode_pairs.pairs above 0, or ode_pairs.causvid.")
+        require(self.causvid or has_teacher, "The ODE stages need a teacher, and this recipe has none.")
 
 
 @dataclass(frozen=True)
-class OdeRegression:
-    steps: int = 0
-    batch: int = 32
+class OdeRegression(Settings):
+    steps: Steps = 0
+    batch: Count = 32
     optimiser: Optimiser = Optimiser(lr=3e-4)
 
 
@@ -51,19 +67,13 @@ class Trajectories:
     """The states [len(sigmas) + 1, frames, channels, height, width], the last being clean, and the text."""
 
 
-def embed(world: World, prompts: Sequence[str], opening: bool = False) -> Tensor:
-    """No prompt at all is zero rows, which is how a small teacher learns its unconditional score."""
-    if not any(prompts):
-        return torch.zeros(len(prompts), 1, world.generator.config.text_dim)
-    return Condition.of(world.text_encoder, as_rows(list(prompts), len(prompts)), opening).embedding(world.text_encoder)
-
-
 @torch.no_grad()
-def trajectories(job: Job, world: World, faculty: Faculty, config: OdeSampling) -> Trajectories:
+def trajectories(job: Job, world: World, supervision: Supervision, config: OdeSampling) -> Trajectories:
     if config.causvid:
         return read_causvid(config.causvid, world)
-    sampler, teacher, stories = world.card.sampler, job.frozen(faculty.teacher), faculty.stories
-    sigmas, frames = [sigma for _, sigma in sampler.steps()], faculty.window_chunks * sampler.chunk_frames
+    assert supervision.teacher is not None
+    sampler, teacher, stories = world.card.sampler, job.frozen(supervision.teacher), supervision.stories
+    sigmas, frames = [sigma for _, sigma in sampler.steps()], supervision.window_chunks * sampler.chunk_frames
     grid = shifted(torch.linspace(1, 0, config.solver_steps + 1, dtype=torch.float64), sampler.shift).tolist()
     path = sorted({*sigmas, *(s for s in grid if all(abs(s - kept) > 1e-4 for kept in sigmas))}, reverse=True)
 
@@ -73,13 +83,15 @@ def trajectories(job: Job, world: World, faculty: Faculty, config: OdeSampling) 
         x = torch.randn(config.batch, frames, *world.chunk_shape[1:]).to(job.device)
         states = []
         with job.autocast():
-            text, other = teacher.read(embedding), teacher.read(embed(world, [faculty.negative] * config.batch))
+            text, other = teacher.read(embedding), teacher.read(embed(world, [supervision.negative] * config.batch))
             for sigma, after in pairwise(path):  # Euler's method
-                states += [x] if sigma in sigmas else []
-                x = torch.lerp(guided(teacher, x, 1000 * sigma, sigma, text, other, config.guidance), x, after / sigma)
+                if sigma in sigmas:
+                    states.append(x)
+                clean = classifier_free(teacher, x, 1000 * sigma, sigma, text, other, config.cfg_weight)
+                x = torch.lerp(clean, x, after / sigma)
         return {"states": torch.stack([*states, x], 1), "text": embedding}
 
-    shards = make_shards(job, -(-config.pairs // config.batch), make)
+    shards = make_shards(job, math.ceil(config.pairs / config.batch), make)
 
     def get(i: int) -> tuple[Tensor, Tensor]:
         shard = shards[i // config.batch]

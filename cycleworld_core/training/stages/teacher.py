@@ -1,6 +1,5 @@
 """The bidirectional teacher: trained for a small world, and Wan2.1 itself at full size."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,35 +13,22 @@ from cycleworld_core.training.data.clips import Source
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner, Optimiser
 from cycleworld_core.training.loop import fit_one
-from cycleworld_core.training.stages.denoising import draw_sigma, noised
-from cycleworld_core.training.stages.streams import Story
+from cycleworld_core.training.settings import Count, Settings, Share, Steps
+from cycleworld_core.training.stages.denoising import Pairs, draw_sigma, noised
 from cycleworld_core.worlds import hub
 from cycleworld_core.worlds.checkpoints import read_weights, wan_network
 from cycleworld_core.worlds.published import wan_config
 
 
 @dataclass(frozen=True)
-class Teaching:
-    steps: int = 0
-    batch: int = 64
-    text_dropout: float = 0.1
+class Teaching(Settings):
+    steps: Steps = 0
+    batch: Count = 64
+    text_dropout: Share = 0.1
     optimiser: Optimiser = Optimiser(lr=1e-3)
 
 
-@dataclass(frozen=True)
-class Faculty:
-    """What distillation learns from."""
-
-    teacher: CausalWan
-    critic: CausalWan
-    """The critic's starting weights."""
-    stories: Sequence[Story]
-    window_chunks: int
-    negative: str = ""
-    source: Source | None = None
-
-
-def guided(
+def classifier_free(
     teacher: CausalWan, x: Tensor, t: Time, sigma: Tensor | float, text: Text, negative: Text, weight: float
 ) -> Tensor:
     """The clean estimate with classifier-free guidance: cond + weight·(cond − uncond)."""
@@ -59,12 +45,12 @@ def train_teacher(job: Job, start: CausalWan, source: Source, chunks: int, confi
     model, loss_of = job.trainee(start), job.compiled(_loss)
 
     def loss(step: int) -> Tensor:
-        clips = source.clips(step, config.batch, chunks, steady=True)
-        clean = clips.latents.flatten(1, 2).to(job.device).contiguous()
-        text = clips.text[:, 0] * (torch.rand(config.batch, 1, 1) >= config.text_dropout)
-        sigma = draw_sigma(clean, pure_noise_share=0)
+        clips = source.clips(step, config.batch, chunks, steady=True).to(job.device)
+        clean = clips.latents.flatten(1, 2).contiguous()
+        text = clips.text[:, 0] * (torch.rand(config.batch, 1, 1, device=job.device) >= config.text_dropout)
+        sigma = draw_sigma(clean, Pairs(pure_noise_share=0))
         with job.autocast():
-            return loss_of(model, noised(clean, sigma), sigma, text.to(job.device), clean)
+            return loss_of(model, noised(clean, sigma), sigma, text, clean)
 
     fit_one(job, config.steps, Learner(model, config.optimiser), loss)
     return job.result(model, start)

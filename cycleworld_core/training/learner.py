@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from cycleworld_core.processes import rank
 from cycleworld_core.randomness import seed_for
+from cycleworld_core.training.muon import Muon
 from cycleworld_core.training.parallel import average_unsharded, shard_like, unsharded, whole
 from cycleworld_core.training.settings import Count, Decay, Positive, Range, Settings, Share
 
@@ -50,9 +51,7 @@ class Learner:
             )
         if inner:
             matrices = [p for name, p in trained.items() if name in inner]
-            self.optimisers.append(
-                torch.optim.Muon(matrices, config.lr, config.weight_decay, adjust_lr_fn="match_rms_adamw")
-            )
+            self.optimisers.append(Muon(matrices, config.lr, config.weight_decay))
         self.owner = {p: o for o in self.optimisers for p in o.param_groups[0]["params"]}
 
     def learn(self, loss: Callable[[int], Tensor], progress: float) -> Tensor:

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 from cycleworld_core import __version__
 from cycleworld_core.errors import Refusal
-from cycleworld_core.registry import DEFAULT_WORLD
+from cycleworld_core.registry import DEFAULT_WORLD, DOMAINS
 
-RECIPES = ("tiny", "balls", "distilled", "paper", "corrector", "custom", "pendulum")
+RECIPES = (*(name for names in DOMAINS.values() for name in names), "paper", "corrector")
 EXPERIMENTS = ("ablation", "lambda", "eta", "k", "window", "budgets", "modes", "approximations", "detection")
 
 
@@ -36,6 +36,7 @@ def build_parser() -> Parser:
     add = _command(commands, "app", "app:app", "start the playground", _world, _guidance)
     add("--host", help="address to listen on (default: this computer only)")
     add("--port", type=int, help="default: 7860, or the next free one")
+    add("--share", action="store_true", help="also serve it at a public gradio.live link, which anyone can use")
 
     add = _command(commands, "generate", "generate:generate", "make videos", _timing, _world, _guidance)
     add("--prompt", action="append", metavar="TEXT", help="repeat it, once per segment")
@@ -44,6 +45,17 @@ def build_parser() -> Parser:
     add("--seed", type=int, default=0)
     add("--start", type=Path, metavar="FILE", help="a picture, clip or array to continue from")
     add("--overwrite", action="store_true", help="replace the run that is in the folder")
+
+    summary = "one seed with and without CGI, side by side: an MP4, a GIF and a strip"
+    add = _command(commands, "compare", "compare:compare", summary, _timing, _world, _guidance)
+    add("--prompt", action="append", metavar="TEXT", help="repeat it, once per segment (default: the world's examples)")
+    add("--out", type=Path, required=True, metavar="DIR")
+    add("--seed", type=int, default=0)
+    add("--start", type=Path, metavar="FILE", help="a picture or clip to continue from")
+    add("--gif-width", type=int, default=640, help="in pixels, both sides together")
+    add("--gif-speed", type=int, default=1, metavar="N", help="keep every Nth picture")
+    add("--gif-colours", type=int, default=128, help="size of the GIF's palette")
+    add("--columns", type=int, default=6, help="pictures in each row of the strip")
 
     add = _command(commands, "script", "script:script", "show how a prompt file is read", _timing, _json)
     add("file", type=Path)

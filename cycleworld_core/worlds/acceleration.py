@@ -21,7 +21,9 @@ log = logging.getLogger(__name__)
 
 
 def networks(world: World) -> list[CausalWan]:
-    return [world.generator, *([world.corrector.network] if world.corrector else [])]
+    """The world's transformers: G, and R if it is one."""
+    corrector = world.corrector.network if world.corrector else None
+    return [world.generator, corrector] if isinstance(corrector, CausalWan) else [world.generator]
 
 
 def accelerate(world: World, compile: bool = False) -> None:

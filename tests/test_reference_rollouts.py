@@ -9,7 +9,9 @@ from torch.nn.utils.rnn import pad_sequence
 import cycleworld_core as cw
 from cycleworld_core.models.schedule import Sampler
 from cycleworld_core.worlds.acceleration import accelerate
+from cycleworld_core.worlds.catalogue import PUBLISHED
 from cycleworld_core.worlds.lora import merge_lora, read_lora
+from cycleworld_core.worlds.published import card_like
 from support import REFERENCE, close, random_world, reference_config, reference_network, reference_tensors
 
 DEVICES = ["cpu", *(["cuda"] * torch.cuda.is_available())]
@@ -86,9 +88,8 @@ def test_the_network_without_a_cache_is_the_teacher():
 
 
 def test_the_published_worlds_have_the_recorded_samplers():
-    from cycleworld_core.worlds.published import SAMPLERS
-
-    for name, sampler in SAMPLERS.items():
+    for name in PUBLISHED:
+        sampler = card_like(name).sampler
         s = reference_config(REFERENCE / name.replace("-", "_"))["sampler"]
         assert (sampler.context_frames, sampler.sink_frames) == (s["window_frames"], s["sink_frames"])
         close(torch.tensor(sampler.steps()).T, torch.tensor([s["timesteps"], s["sigmas"]]).float(), 1e-6)

@@ -1,18 +1,21 @@
 """Full-size worlds with random weights, for timing and counting without a download."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from cycleworld_core.errors import require
-from cycleworld_core.models.corrector import Pairing, PaperCorrector
+from cycleworld_core.models.corrector import LocalCorrector, Pairing, PaperCorrector
+from cycleworld_core.models.local import LocalConfig, LocalNetwork
 from cycleworld_core.models.taehv import Taehv, TaehvConfig
 from cycleworld_core.models.text import TextEncoder
 from cycleworld_core.models.transformer import CausalWan, TransformerConfig
-from cycleworld_core.models.world import Card, World
+from cycleworld_core.models.world import World
 from cycleworld_core.randomness import keyed_noise
-from cycleworld_core.worlds.published import EXAMPLES, SAMPLERS
+from cycleworld_core.worlds.published import card_like
 
 TOKENS = 128  # a long, rewritten prompt
+PAIRING = Pairing({"noisy": 1.0, "clean": 1.0})
 
 
 class RandomText(TextEncoder):
@@ -32,7 +35,7 @@ def blank_world(
     config: TransformerConfig = TransformerConfig(),
 ) -> World:
     """`light` chooses the corrector: the light one, or one as large as the generator."""
-    require(name in SAMPLERS, f"Random weights stand in for one of {', '.join(SAMPLERS)}, not {name!r}.")
+    card = replace(card_like(name), licence="none: random weights")
     default = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
@@ -43,7 +46,10 @@ def blank_world(
         torch.set_default_dtype(default)
     for part in (g, r, codec):
         part.eval().requires_grad_(False)
-    card = Card(
-        name, "none: random weights", sampler=SAMPLERS[name], examples=EXAMPLES, needs_gpu=True, precision="bfloat16"
-    )
-    return World(card, RandomText(config.text_dim), g, codec, PaperCorrector(r, Pairing({"noisy": 1.0, "clean": 1.0})))
+    return World(card, RandomText(config.text_dim), g, codec, PaperCorrector(r, PAIRING))
+
+
+def with_local_corrector(world: World) -> World:
+    with world.device:
+        network = LocalNetwork(LocalConfig(world.generator.config.channels)).eval().requires_grad_(False)
+    return replace(world, corrector=LocalCorrector(network, PAIRING))

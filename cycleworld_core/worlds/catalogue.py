@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from cycleworld_core.errors import Refusal
 from cycleworld_core.io.files import read_json
@@ -14,37 +16,51 @@ CARD = "world.json"
 
 @dataclass(frozen=True)
 class Published:
+    """All that is particular to one published generator."""
+
     description: str
     licence: str
     repository: str
     generator: str
     entry: str
     """The top-level entry of the file that holds the weights."""
+    gigabytes: float
+    """Of the generator's file."""
+    sampler: Mapping[str, Any]
+    """Its arguments of `Sampler`, whose defaults are LongLive's."""
     lora: str | None = None
+    lora_gigabytes: float = 0.0
 
 
 PUBLISHED = {
     "longlive": Published(
-        "LongLive 1.3B: long videos with live prompt switches",
-        "CC-BY-NC-SA-4.0 (non-commercial)",
-        "Efficient-Large-Model/LongLive-1.3B",
-        "models/longlive_base.pt",
-        "generator",
-        "models/lora.pt",
+        description="LongLive 1.3B: long videos with live prompt switches",
+        licence="CC-BY-NC-SA-4.0 (non-commercial)",
+        repository="Efficient-Large-Model/LongLive-1.3B",
+        generator="models/longlive_base.pt",
+        entry="generator",
+        gigabytes=5.7,
+        sampler={},
+        lora="models/lora.pt",
+        lora_gigabytes=2.8,
     ),
     "self-forcing": Published(
-        "Self-Forcing 1.3B, trained on 5 s clips",
-        "Apache-2.0",
-        "gdhe17/Self-Forcing",
-        "checkpoints/self_forcing_dmd.pt",
-        "generator_ema",
+        description="Self-Forcing 1.3B, trained on 5 s clips",
+        licence="Apache-2.0",
+        repository="gdhe17/Self-Forcing",
+        generator="checkpoints/self_forcing_dmd.pt",
+        entry="generator_ema",
+        gigabytes=5.7,
+        sampler={"context_frames": 21, "sink_frames": 0},
     ),
     "causvid": Published(
-        "CausVid 1.3B, three steps, trained on 5 s clips",
-        "CC-BY-NC-SA-4.0 (non-commercial)",
-        "tianweiy/CausVid",
-        "autoregressive_checkpoint/model.pt",
-        "generator",
+        description="CausVid 1.3B, three steps, trained on 5 s clips",
+        licence="CC-BY-NC-SA-4.0 (non-commercial)",
+        repository="tianweiy/CausVid",
+        generator="autoregressive_checkpoint/model.pt",
+        entry="generator",
+        gigabytes=11.4,
+        sampler={"timesteps": (1000.0, 757.0, 522.0), "shift": 8.0, "context_frames": 21, "sink_frames": 0},
     ),
 }
 

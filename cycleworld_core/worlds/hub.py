@@ -37,3 +37,9 @@ def download(repository: str, file: str) -> Path:
 def snapshot(repository: str, patterns: list[str]) -> Path:
     with fetching(repository):
         return Path(huggingface_hub.snapshot_download(repository, allow_patterns=patterns))
+
+
+def revision(path: Path | None) -> str | None:
+    """The commit that a download came from, which the cache names its folder after."""
+    folders = (path, *path.parents) if path else ()
+    return next((folder.name for folder in folders if folder.parent.name == "snapshots"), None)

@@ -3,36 +3,35 @@
 import logging
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 import torch
+from filelock import FileLock
 
-from cycleworld_core.errors import require
-from cycleworld_core.io.files import claimed, read_json
+from cycleworld_core.errors import Refusal, require
+from cycleworld_core.io.files import read_json, write_json
 from cycleworld_core.models.schedule import Sampler
 from cycleworld_core.models.taehv import Taehv, TaehvConfig
 from cycleworld_core.models.transformer import TransformerConfig
+from cycleworld_core.models.umt5 import WAN, Umt5, Umt5Config
 from cycleworld_core.models.world import Card, World
 from cycleworld_core.worlds import catalogue, hub
+from cycleworld_core.worlds.catalogue import PUBLISHED
 from cycleworld_core.worlds.checkpoints import read_weights, wan_network
 from cycleworld_core.worlds.lora import merge_lora, read_lora
 from cycleworld_core.worlds.parts import assign, save_part
 from cycleworld_core.worlds.saving import building, save_world
 
-WAN = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 TAEHV = "https://raw.githubusercontent.com/madebyollin/taehv/1f14a568f24bf8811e0a0ac601613e04fc1581e8/taew2_1.pth"
-SAMPLERS = {
-    "longlive": Sampler(),
-    "self-forcing": Sampler(context_frames=21, sink_frames=0),
-    "causvid": Sampler((1000.0, 757.0, 522.0), shift=8.0, context_frames=21, sink_frames=0),
-}
 EXAMPLES = (
     "A red kite climbs over a windy beach at sunset, its tail rippling, waves rolling in below. Steady wide shot.",
     "The red kite dives towards the beach and skims the wet sand, while gulls scatter. Steady wide shot.",
 )
-GB = {"generator": 5.7, "lora": 2.8, "wan": 23.3, "world": 3.2, "memory": 14.0}  # from parameter counts
+GB = {"wan": 23.3, "world": 3.2, "memory": 14.0}  # from parameter counts
 log = logging.getLogger(__name__)
 
 
@@ -48,45 +47,104 @@ class Files:
     taehv: Path | None = None
 
 
-def add_world(name: str, files: Files = Files(), like: str | None = None, licence: str | None = None) -> Path:
-    """Add a published world, or under another name any generator file of the same family."""
-    known, target = catalogue.PUBLISHED.get(name), catalogue.home() / name
-    like = like or (name if known else "self-forcing")
-    require(re.fullmatch(r"\w[\w.-]{0,63}", name), f"{name!r} cannot name a world. Use letters, digits and dashes.")
-    require(
-        name not in catalogue.installed(), f"The world {name} exists. To add it anew, delete {catalogue.find(name)}."
-    )
-    require(like in SAMPLERS, f"--like must be one of {', '.join(SAMPLERS)}, not {like!r}.")
-    require(known or files.generator, f"{name} is not one of {', '.join(SAMPLERS)}. Give its weights with --generator.")
-    for path in (files.generator, files.lora, files.wan, files.taehv):
-        require(path is None or path.exists(), f"There is no file or folder {path}.")
-    card = Card(
+def card_like(name: str) -> Card:
+    """The card of a published generator."""
+    require(name in PUBLISHED, f"The published generators are {', '.join(PUBLISHED)}, not {name!r}.")
+    known = PUBLISHED[name]
+    return Card(
         name,
-        licence or (known.licence if known else "that of the files it was made from"),
-        known.description if known else f"A Wan2.1 generator, sampled like {like}",
-        sampler=SAMPLERS[like],
+        known.licence,
+        known.description,
+        sampler=Sampler(**known.sampler),
         examples=EXAMPLES,
         needs_gpu=True,
         precision="bfloat16",
         space="wan2.1",
     )
-    with claimed(catalogue.home()):
-        files = _download(card, known, files)
-        with building(target) as folder:
-            _convert(card, files, folder)
+
+
+def obtain(name: str) -> Path:
+    """The folder of a published world. Of several processes that lack it, one adds it and the others wait."""
+    with _adding():
+        return catalogue.installed().get(name) or _add(card_like(name), Files())
+
+
+def add_world(name: str, files: Files = Files(), like: str | None = None, licence: str | None = None) -> Path:
+    """Add a published world, or under another name any generator file of the same family."""
+    known = PUBLISHED.get(name)
+    like = like or (name if known else "self-forcing")
+    require(re.fullmatch(r"\w[\w.-]{0,63}", name), f"{name!r} cannot name a world. Use letters, digits and dashes.")
+    require(like in PUBLISHED, f"--like must be one of {', '.join(PUBLISHED)}, not {like!r}.")
+    require(
+        known or files.generator, f"{name} is not one of {', '.join(PUBLISHED)}. Give its weights with --generator."
+    )
+    for path in (files.generator, files.lora, files.wan, files.taehv):
+        require(path is None or path.exists(), f"There is no file or folder {path}.")
+    card = replace(
+        card_like(like),
+        name=name,
+        licence=licence or (known.licence if known else "that of the files it was made from"),
+        description=known.description if known else f"A Wan2.1 generator, sampled like {like}",
+    )
+    with _adding():
+        existing = catalogue.installed().get(name)
+        require(not existing, f"The world {name} exists. To add it anew, delete {existing}.")
+        return _add(card, files)
+
+
+@contextmanager
+def _adding() -> Iterator[None]:
+    home = catalogue.home()
+    lock = FileLock(home.with_suffix(".lock"))
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except TimeoutError:
+        log.warning("Waiting for another process, which is adding a world.")
+        lock.acquire()
+    except OSError as error:
+        raise Refusal(f"Cannot write to {home}: {error.strerror}. Set CYCLEWORLD_HOME to another folder.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _add(card: Card, given: Files) -> Path:
+    files, target = _download(card, given), catalogue.home() / card.name
+    assert files.wan
+    # A downloaded encoder is named by its revision, which means the same on every computer.
+    text = Umt5Config(str(given.wan.absolute())) if given.wan else Umt5Config(revision=hub.revision(files.wan))
+    with building(target) as folder:
+        _convert(card, files, text, folder)
+        write_json(folder / "sources.json", _sources(card, given, files))
     return target
 
 
-def _download(card: Card, known: catalogue.Published | None, files: Files) -> Files:
-    wanted = {"generator": not files.generator, "lora": known and known.lora and not files.lora, "wan": not files.wan}
-    size = sum(GB[part] for part in wanted if wanted[part])
+def _sources(card: Card, given: Files, files: Files) -> dict[str, object]:
+    """What the world was made from: downloads with their revisions, and the names of local files."""
+    sources: dict[str, object] = {"wan": {"repository": WAN, "revision": hub.revision(files.wan)}, "taehv": TAEHV}
+    if known := PUBLISHED.get(card.name):
+        for part, file, path in (("generator", known.generator, files.generator), ("lora", known.lora, files.lora)):
+            if file:
+                sources[part] = {"repository": known.repository, "file": file, "revision": hub.revision(path)}
+    return sources | {part: path.name for part, path in vars(given).items() if isinstance(path, Path)}
+
+
+def _download(card: Card, files: Files) -> Files:
+    known, size = PUBLISHED.get(card.name), 0 if files.wan else GB["wan"]
+    if known and not files.generator:
+        size += known.gigabytes
+    if known and not files.lora:
+        size += known.lora_gigabytes
     log.warning("Adding %s, licensed %s. Up to %.0f GB will be downloaded.", card.name, card.licence, size)
     if size:
         _need(psutil.virtual_memory().total, GB["memory"], "memory")
         _need(shutil.disk_usage(catalogue.home()).free, GB["world"], f"free disk space in {catalogue.home()}")
         cache, room = hub.room([WAN, *([known.repository] if known else [])])
         shared = cache.stat().st_dev == catalogue.home().stat().st_dev
-        _need(room, size + shared * GB["world"], f"disk space for downloads in {cache} (HF_HOME moves them)")
+        needed = size + GB["world"] if shared else size
+        _need(room, needed, f"disk space for downloads in {cache} (HF_HOME moves them)")
     if known:
         generator = files.generator or hub.download(known.repository, known.generator)
         lora = files.lora or (hub.download(known.repository, known.lora) if known.lora else None)
@@ -106,8 +164,7 @@ def _need(available: int, gigabytes: float, what: str) -> None:
     )
 
 
-def _convert(card: Card, files: Files, folder: Path) -> None:
-    from cycleworld_core.models.umt5 import Umt5, Umt5Config
+def _convert(card: Card, files: Files, text: Umt5Config, folder: Path) -> None:
     from cycleworld_core.models.wan_vae import WanVae, WanVaeConfig
 
     assert files.generator and files.wan and files.taehv
@@ -125,7 +182,7 @@ def _convert(card: Card, files: Files, folder: Path) -> None:
     tiny = Taehv(TaehvConfig())
     assign(tiny, tiny.trimmed(read_weights(files.taehv)), files.taehv)
     save_part(tiny, folder / "fast_codec")
-    save_world(World(card, Umt5(Umt5Config(str(files.wan.absolute()))), generator, vae), folder, torch.bfloat16)
+    save_world(World(card, Umt5(text), generator, vae), folder, torch.bfloat16)
 
 
 def wan_config(folder: Path) -> TransformerConfig:

@@ -19,7 +19,7 @@ from cycleworld_core.models.transformer import TransformerConfig
 from cycleworld_core.sampling.rollout import Rollout
 from cycleworld_core.worlds.acceleration import GIB, networks
 from cycleworld_core.worlds.blank import blank_world
-from cycleworld_core.worlds.published import SAMPLERS
+from cycleworld_core.worlds.published import card_like
 
 MODES = {  # guidance, a light corrector, recomputed activations
     "unguided": (None, True, False),
@@ -70,8 +70,7 @@ class Work(TorchDispatchMode):
 
 @contextmanager
 def faked() -> Iterator[Memory]:
-    for sampler in SAMPLERS.values():
-        sampler.steps()  # needs real numbers, and remembers them
+    card_like("longlive").sampler.steps()  # needs real numbers, and remembers them
     cached_rotation.cache_clear()
     try:
         with FakeTensorMode(allow_non_fake_inputs=True), Memory() as memory:

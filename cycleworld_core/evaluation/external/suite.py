@@ -2,14 +2,17 @@
 
 import hashlib
 import json
+import logging
 import os
 import re
+import shlex
 import subprocess
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -29,6 +32,8 @@ from cycleworld_core.sampling.rollout import Rollout
 from cycleworld_core.sampling.timeline import Timeline
 
 INDEX = "videos.json"
+SHOWN_LINES = 60  # of a failed scorer's output
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -56,12 +61,13 @@ def make_videos(
     timelines = {video: Timeline({0: video.rewrite or video.prompt}, seconds) for video in videos}
     for timeline in timelines.values():
         timeline.check(world)
-    settings = json.loads(json.dumps({**world_settings(world, guidance), "seconds": seconds}, default=vars))
+    settings = json.loads(json.dumps({**world_settings(world, guidance), "seconds": seconds}))
     names = {video.name: {"prompt": video.prompt, "generated_from": video.rewrite or video.prompt} for video in videos}
     index = folder.with_name(INDEX)
     old = read_json(index) if index.exists() else {"settings": settings, "videos": {}}
     changed = [key for key in settings if old["settings"].get(key) != settings[key]]
-    changed += ["prompts"] * any(old["videos"].get(name, entry) != entry for name, entry in names.items())
+    if any(old["videos"].get(name, entry) != entry for name, entry in names.items()):
+        changed.append("prompts")
     require(not changed, f"{folder} holds videos made with other {', '.join(changed)}. Choose a new --out.")
     together()
     if rank() == 0:
@@ -113,12 +119,18 @@ class Scorer:
         outside = {
             k: v for k, v in os.environ.items() if not re.match("(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_|TORCHELASTIC", k)
         }
+        outside["PYTHONUNBUFFERED"] = "1"  # Its two streams then stay in order.
         try:
             done = subprocess.run(
-                command, cwd=self.folder, env=outside, capture_output=True, text=True, errors="replace"
+                command, cwd=self.folder, env=outside, stdout=PIPE, stderr=STDOUT, text=True, errors="replace"
             )
         except OSError as error:
             raise Refusal(
                 f"Cannot run {self.python}: {error.strerror}. Point --python at the scorer's own Python."
             ) from error
-        require(not done.returncode, f"{self.script} failed: {done.stderr.strip().rpartition(chr(10))[2][:300]}")
+        if done.returncode:
+            log.error("%s", "\n".join(done.stdout.splitlines()[-SHOWN_LINES:]))
+            raise Refusal(
+                f"The scorer failed with status {done.returncode}, and the end of its output is above. "
+                f"To see all of it, run this in {self.folder}: {shlex.join(command)}"
+            )

@@ -3,8 +3,10 @@
 import math
 import os
 import shutil
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -32,6 +34,7 @@ SEMANTIC = {
 }
 RANGES: dict[str, tuple[float, float]] = {**QUALITY, **SEMANTIC}
 LONG_FROM = 6.0  # seconds
+SAMPLES = 5  # of each prompt. VBench reads no more, while VBench-Long can be told to.
 
 
 def _shares(group: Mapping[str, object], part: float = 1) -> dict[str, float]:
@@ -79,7 +82,8 @@ def score_videos(
 ) -> Report:
     """Each dimension's result is kept, so a second run scores only what is left."""
     files = [folder / video.name for video in videos]
-    work = out.absolute() / f"scores-{seed_for([(p.name, p.stat().st_size, p.stat().st_mtime) for p in files]):x}"
+    key = seed_for(scorer.script, [(path.name, path.stat().st_size, path.stat().st_mtime) for path in files])
+    work = out.absolute() / f"scores-{key:x}"
     # VBench-Long writes into the folder that it is given and reuses what it finds, so it gets one of its own.
     (work / "videos").mkdir(parents=True, exist_ok=True)
     for path in files:
@@ -88,7 +92,10 @@ def score_videos(
                 os.link(path, target)
             except OSError:  # another disk, or one without links
                 shutil.copy(path, target)
-    long = ["--mode", "long_vbench_standard", "--dev_flag"] if "long" in scorer.script else []
+    long: list[object] = []
+    if "long" in scorer.script:
+        samples = 1 + max(video.sample for video in videos)
+        long = ["--mode", "long_vbench_standard", "--num_of_samples_per_prompt", samples, "--dev_flag"]
     scores = {}
     for dimension in tqdm(dimensions, "scoring"):
         if not any((work / dimension).glob("*_eval_results.json")):
@@ -106,9 +113,18 @@ def score_videos(
 
 
 def _estimate(dimension: str, result: Sequence[Any]) -> Estimate:
-    """VBench's own aggregate, with the spread of its per-video results."""
-    values = [float(entry["video_results"]) / (100 if dimension == "imaging_quality" else 1) for entry in result[-1]]
+    """VBench's own aggregate, with the spread of its results between videos."""
+    unit, by_video = 100 if dimension == "imaging_quality" else 1, defaultdict(list)
+    for entry in result[1]:
+        by_video[_video_of(entry["video_path"])].append(float(entry["video_results"]) / unit)
+    values = [fmean(clips) for clips in by_video.values()]
     require(values, f"VBench scored no video for {dimension}. It knows only the prompts of its own suite.")
     spread, value = Tally.of(values).estimate(), float(result[0])
     assert spread.value is not None and spread.low is not None and spread.high is not None
     return Estimate(value, value + spread.low - spread.value, value + spread.high - spread.value, len(values))
+
+
+def _video_of(path: str) -> str:
+    """VBench-Long gives a result for each of a video's clips, which it keeps in split_clip/{video}/."""
+    _, split, rest = path.replace("\\", "/").rpartition("/split_clip/")
+    return rest.partition("/")[0] if split else path

@@ -39,4 +39,5 @@ def rate_clips(
         **{f"rated_{r}": counts[r] for r in range(1, 6)},
     }
     constant = len(counts) == 1 and len(clips) > 1
-    return Report("VideoPhy", settings, {"all": row}, ["Every clip got the same rating: check the rater."] * constant)
+    notes = ["Every clip got the same rating: check the rater."] if constant else []
+    return Report("VideoPhy", settings, {"all": row}, notes)

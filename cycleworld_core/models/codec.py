@@ -17,6 +17,8 @@ class Codec(nn.Module, ABC):
     pictures_per_frame = 4
     separable_pictures = 1
     """A latent frame's channels split into this many equal groups, each of which codes one moment on its own."""
+    periodic = False
+    """Whether its latents wrap round at their edges."""
     lone_first_picture = False
     """Whether a video's first latent frame holds one picture only, as in Wan's codecs."""
     remembers = False

@@ -141,6 +141,4 @@ def _load(kind: Any, folder: Path, **options: Any) -> Any:
     try:
         return kind.from_pretrained(folder, local_files_only=True, **options)
     except Exception as error:  # Missing and damaged files raise many kinds.
-        raise Refusal(
-            f"{folder} is missing or damaged. Restore it, or set CYCLEWORLD_WAN to a copy of {WAN}."
-        ) from error
+        raise Refusal(f"{folder} is missing or damaged. Restore it, or set CYCLEWORLD_WAN to a whole copy.") from error

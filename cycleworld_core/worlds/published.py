@@ -75,9 +75,7 @@ def add_world(name: str, files: Files = Files(), like: str | None = None, licenc
     like = like or (name if known else "self-forcing")
     require(re.fullmatch(r"\w[\w.-]{0,63}", name), f"{name!r} cannot name a world. Use letters, digits and dashes.")
     require(like in PUBLISHED, f"--like must be one of {', '.join(PUBLISHED)}, not {like!r}.")
-    require(
-        known or files.generator, f"{name} is not one of {', '.join(PUBLISHED)}. Give its weights with --generator."
-    )
+    require(known or files.generator, f"{name} is not one of {', '.join(PUBLISHED)}. Name its file with --generator.")
     for path in (files.generator, files.lora, files.wan, files.taehv):
         require(path is None or path.exists(), f"There is no file or folder {path}.")
     card = replace(

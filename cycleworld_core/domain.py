@@ -41,8 +41,6 @@ class Trial:
     """The true latents [videos, chunks, frames, channels, height, width]. Videos then start from the first chunk."""
     actions: Tensor | None = None
     """[videos, time, size]: actions[:, t] leads from picture t to t + 1."""
-    lengths: Sequence[int] | None = None
-    """How many chunks of each video are true, where some are padded."""
 
 
 class Domain:
@@ -74,6 +72,10 @@ class Domain:
     def clips(self, world: World) -> Source | None:
         """True clips to train on."""
         return None
+
+    def available(self, world: World, protocol: Protocol) -> int:
+        """How many independent true videos there are, of those that the protocol asks for."""
+        return protocol.seeds if self.scores else 0
 
     def trial(self, world: World, protocol: Protocol, seeds: Sequence[int]) -> Trial:
         """The videos that are scored."""

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 DEFAULT_WORLD = "balls"
 DOMAINS = {  # each folder under `domains`, with the recipes that its `recipe.py` holds
+    "islands": ("islands",),
     "balls": ("tiny", "balls", "distilled"),
     "pendulum": ("pendulum",),
     "custom": ("custom",),

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import islice
 
 import torch
 from torch import Tensor
@@ -46,10 +45,10 @@ def advantage(c: float, unconstrained: float, constrained: float, n: int) -> flo
 @torch.no_grad()
 def measure_bound(world: World, protocol: Protocol, guidance: Guide) -> Report:
     """Each video starts from a true chunk, so e_0 = 0."""
-    batches = [_terms(world, protocol, seeds, guidance) for seeds in protocol.batches()]
+    batches = [_terms(world, protocol, seeds, guidance) for seeds in protocol.batches(world)]
     terms = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
     epsilon, chunks = terms["ε_R"].max().item(), terms["ε_R"].shape[1] + 1
-    lines, rows = {}, dict[str, dict[str, Cell]]()
+    lines, rows = dict[str, list[float]](), dict[str, dict[str, Cell]]()
     for name in ("CGI off", "CGI on"):
         drift, cycle = terms[f"drift, {name}"], terms[f"cycle, {name}"]
         c = (drift[:, 1:] / terms[f"seen, {name}"]).nan_to_num(0, 0).max().item() or 1.0
@@ -75,12 +74,11 @@ def _terms(world: World, protocol: Protocol, seeds: Sequence[int], guidance: Gui
     """Distances [videos, chunks], on the part of a chunk that R predicts: all of it, or its last picture."""
     trial = world.domain.true_trial(world, protocol, seeds)
     assert trial.truth is not None
-    shortest = min(trial.lengths or [trial.truth.shape[1]])
-    backwards = list(islice(reverses(world, trial, seeds), shortest - 1))
+    backwards = list(reverses(world, trial, seeds))
     state = backwards[0][0].target
 
     def states(chunks: Sequence[Tensor]) -> Tensor:
-        return torch.stack([state(x).cpu() for x in chunks[:shortest]], 1)
+        return torch.stack([state(x).cpu() for x in chunks], 1)
 
     def guesses(chunks: Sequence[Tensor]) -> Tensor:
         """R(z_n) for n ≥ 1, with the same ε for true and generated chunks."""

@@ -27,7 +27,7 @@ def videos(
     world: World, protocol: Protocol, guidance: Guide | None, monitor: bool = False
 ) -> Iterator[tuple[Sequence[Chunk], Trial]]:
     """The protocol's videos, a batch at a time."""
-    for seeds in protocol.batches():
+    for seeds in protocol.batches(world):
         trial = world.domain.trial(world, protocol, seeds)
         yield play(world, trial, seeds, guidance, monitor), trial
 
@@ -38,7 +38,7 @@ def measure_scores(world: World, protocol: Protocol, guidance: Guide | None = No
 
 def codec_ceiling(world: World, protocol: Protocol) -> dict[str, Tally]:
     """The scores of true videos that have passed through the codec: the best that any generator could get."""
-    trials = (world.domain.true_trial(world, protocol, seeds) for seeds in protocol.batches())
+    trials = (world.domain.true_trial(world, protocol, seeds) for seeds in protocol.batches(world))
     return joined([world.domain.score(world, true_chunks(world, trial), trial) for trial in trials])
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from cycleworld_core.cycle.guidance import Guidance, Step
 from cycleworld_core.evaluation.trials import Protocol
-from cycleworld_core.evaluation.tuning import cost, tune_scale, with_pairing
+from cycleworld_core.evaluation.tuning import SHARES, cost, tune_scale, with_pairing
 from cycleworld_core.models.corrector import Corrector, Pairing, Reverse
 from cycleworld_core.models.world import World
 from cycleworld_core.sampling.calibration import measure_scales
@@ -40,7 +40,11 @@ def repetition(world: World, guidance: Guidance, protocol: Protocol) -> tuple[Wo
     repeater, guidance = Repeater(world.need_corrector().network), replace(guidance, scale=None)
     hashes = {**world.hashes, "corrector": Repeater.kind}
     world = with_pairing(replace(world, hashes=hashes), repeater, Pairing())
-    scale = tune_scale(world, guidance, measure_scales(world, share=1)[guidance.target], _tuning(protocol))
+    scale, tuning = measure_scales(world, share=1)[guidance.target], _tuning(protocol)
+    if world.domain.available(world, tuning):
+        scale = tune_scale(world, guidance, scale, tuning)
+    else:
+        scale *= SHARES[-1]  # With nothing to tune on, the gentlest step does the least harm.
     return with_pairing(world, repeater, Pairing({guidance.target: scale})), guidance
 
 

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from cycleworld_core.cycle.guidance import Guidance, Guide
-from cycleworld_core.domain import Trial
 from cycleworld_core.evaluation.controls import repetition
 from cycleworld_core.evaluation.report import INTERVALS, Cell, Curve, Report, world_settings
-from cycleworld_core.evaluation.statistics import Estimate, Tally
+from cycleworld_core.evaluation.statistics import FEWEST, Estimate, Tally
 from cycleworld_core.evaluation.trials import Protocol, play, reverse_errors
 from cycleworld_core.evaluation.tuning import LEAST_MOTION, motion
 from cycleworld_core.models.world import World
@@ -41,16 +40,17 @@ def measure_drift(world: World, protocol: Protocol, guidance: Guide | None = Non
     form = guidance if isinstance(guidance, Guidance) else preferred_guidance(world)
     arms = {"off": (world, None), "cgi": (world, guidance), "repetition": repetition(world, form, protocol)}
     batches = defaultdict(list)
-    for seeds in protocol.batches():
+    for seeds in protocol.batches(world):
         trial = world.domain.true_trial(world, protocol, seeds)
         assert trial.truth is not None
-        batches["R"].append([Tally.of(reverse_errors(world, trial, seeds))])
+        batches["R", "error"].append([Tally.of(reverse_errors(world, trial, seeds))])
         for name, (each, guide) in arms.items():
             latents = [chunk.latent for chunk in play(each, trial, seeds, guide)]
-            batches[name, "error"].append(_errors(world, trial, latents))
-            batches[name, "motion"].append(_motions(world, trial, latents))
+            pairs = list(zip(latents[1:], trial.truth.unbind(1)[1:], strict=True))
+            batches[name, "error"].append([_error(world, *pair) for pair in pairs])
+            batches[name, "motion"].append([_motion(world, *pair) for pair in pairs])
             if guide is None:
-                batches["G"].append([Tally.of((latents[1] - trial.truth[:, 1]).square())])
+                batches["G", "error"].append([Tally.of((latents[1] - trial.truth[:, 1]).square())])
     tallies = {key: [Tally.join(each) for each in zip(*parts, strict=False)] for key, parts in batches.items()}
 
     seconds = [n * world.chunk_seconds for n in range(1, len(tallies["off", "error"]) + 1)]
@@ -66,34 +66,21 @@ def measure_drift(world: World, protocol: Protocol, guidance: Guide | None = Non
     motions = {name: estimates[name, "motion"][-1] for name in arms}
     notes = [
         _outcome(seconds[-1], last, motions),
-        _promise(estimates["G"][0], estimates["R"][0]),
+        _promise(estimates["G", "error"][0], estimates["R", "error"][0]),
         f"The error is a mean square against the truth, and a motion of 1 is the truth's. {INTERVALS}",
     ]
     curves = [Curve.of(name, what, seconds, estimates[name, what]) for what in ("error", "motion") for name in arms]
-    one_chunk = {"generator": estimates["G"][0].value, "corrector": estimates["R"][0].value}
+    one_chunk = {"generator": estimates["G", "error"][0].value, "corrector": estimates["R", "error"][0].value}
     settings = {**world_settings(world, guidance), **asdict(protocol), "one_chunk_error": one_chunk}
     return Drift("Drift", settings, rows, notes, curves)
 
 
-def _errors(world: World, trial: Trial, latents: list[Tensor]) -> list[Tally]:
-    assert trial.truth is not None
-    seen = world.domain.observed
-    return [
-        Tally.of((seen(world, x) - seen(world, trial.truth[:, n])).square().mean((1, 2)), _true_at(trial, n))
-        for n, x in enumerate(latents[1:], 1)
-    ]
+def _error(world: World, latent: Tensor, truth: Tensor) -> Tally:
+    return Tally.of((world.domain.observed(world, latent) - world.domain.observed(world, truth)).square())
 
 
-def _motions(world: World, trial: Trial, latents: list[Tensor]) -> list[Tally]:
-    assert trial.truth is not None
-    return [
-        Tally(*(motion(world, each).numpy() * _true_at(trial, n) for each in (x, trial.truth[:, n])))
-        for n, x in enumerate(latents[1:], 1)
-    ]
-
-
-def _true_at(trial: Trial, chunk: int) -> Any:
-    return True if trial.lengths is None else chunk < np.array(trial.lengths)
+def _motion(world: World, latent: Tensor, truth: Tensor) -> Tally:
+    return Tally(motion(world, latent).numpy(), motion(world, truth).numpy())
 
 
 def _outcome(seconds: float, errors: Mapping[str, Tally], motions: Mapping[str, Estimate]) -> str:
@@ -102,6 +89,10 @@ def _outcome(seconds: float, errors: Mapping[str, Tally], motions: Mapping[str, 
     if not before or change.value is None or change.low is None or change.high is None:
         return f"At {seconds:g} s there is no error to compare."
     figures = f"At {seconds:g} s, CGI changes the error by {change.value / before:+.1%}: {change:+.3g}."
+    if not change.trusted:
+        return (
+            f"{figures} But with fewer than {FEWEST} videos the intervals mean nothing. Give more data, or more seeds."
+        )
     if change.high >= 0:
         return f"{figures} {'It does harm here.' if change.low > 0 else 'That is no clear change.'}"
     if (motions["cgi"].value or 0) < LEAST_MOTION * min(1, motions["off"].value or 0):

@@ -1,24 +1,27 @@
 """Reports as figures."""
 
+import textwrap
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 
 from cycleworld_core.evaluation.report import Curve, Report
 from cycleworld_core.evaluation.statistics import Estimate
 
 COLOURS = ("#f59e0b", "#6366f1", "#8b8fa0", "#10b981", "#ec4899")
 STYLE = {"axes.spines.top": False, "axes.spines.right": False, "text.parse_math": False, "font.size": 10}
+TILE = 2.0  # inches
 WIDE_RANGE = 50  # Values that span this factor get a logarithmic axis.
 
 
 def report_figure(report: Report) -> Figure:
     """A report's curves, or else a panel for each of its columns of numbers."""
-    with rc_context(STYLE):  # type: ignore[arg-type]
+    with rc_context(STYLE):
         figure = _curves(report.curves) if report.curves else _table(report)
         figure.suptitle(report.title)
     return figure
@@ -66,3 +69,20 @@ def _scale(axis: Any, values: Sequence[float | None]) -> None:
         axis.axes.set(**{f"{axis.axis_name}scale": "log"})
         axis.set_major_formatter("{x:g}")
         axis.set_minor_formatter("")
+
+
+def strip(rows: Mapping[str, Sequence[NDArray[np.uint8]]], seconds: Sequence[float]) -> Figure:
+    """A labelled row of pictures for each video, under their times."""
+    height, width = next(iter(rows.values()))[0].shape[:2]
+    size = (0.4 + TILE * len(seconds), 0.3 + TILE * height / width * len(rows))
+    with rc_context(STYLE):
+        figure = Figure(size, layout="compressed")
+        grid = figure.subplots(len(rows), len(seconds), squeeze=False)
+        for line, (name, pictures) in zip(grid, rows.items(), strict=True):
+            for axes, picture in zip(line, pictures, strict=True):
+                axes.imshow(picture)
+                axes.set(xticks=[], yticks=[], frame_on=False)
+            line[0].set_ylabel(textwrap.fill(name, 22))
+        for axes, time in zip(grid[0], seconds, strict=True):
+            axes.set_title(f"{time:.4g} s", fontsize="medium")
+    return figure

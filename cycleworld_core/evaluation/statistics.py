@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 RESAMPLES = 2000
+FEWEST = 5  # videos for an interval that means something
 
 
 def resamples(videos: int, count: int) -> NDArray[np.int64]:
@@ -30,6 +31,10 @@ class Estimate:
             return cls(None, None, None, samples)
         low, high = np.nanpercentile(scores[1:], [2.5, 97.5])
         return cls(float(scores[0]), float(low), float(high), samples)
+
+    @property
+    def trusted(self) -> bool:
+        return self.samples >= FEWEST
 
     def __format__(self, spec: str) -> str:
         return "n/a" if self.value is None else f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})"

@@ -2,9 +2,9 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from typing import get_args
+from typing import TypeVar, get_args
 
 import torch
 from torch import Tensor
@@ -20,7 +20,9 @@ from cycleworld_core.sampling.guiding import preferred_guidance
 
 TUNING = Protocol(seeds=32, seconds=60, first_seed=0)
 SHARES = (1, 1 / 2, 1 / 4, 1 / 16, 1 / 64)  # of the step to the minimum of D
+UPDATES, WORTH_THE_TIME = (8, 32), 0.1
 LEAST_MOTION = 0.9  # that guidance must keep
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -35,12 +37,16 @@ def pair(world: World, corrector: Corrector, protocol: Protocol = TUNING) -> Pai
     Without a truth the scales are derived, and CGI stays off: its gain cannot be shown.
     """
     world = with_pairing(world, corrector, Pairing())
-    if not world.domain.scores:
+    half = world.domain.available(world, replace(protocol, seeds=2 * protocol.seeds)) // 2
+    if not half:
         return Pairing(measure_scales(world))
+    protocol = replace(protocol, seeds=half)
     longest = measure_scales(world, share=1)
     scales = {t: tune_scale(world, Guidance(target=t), longest[t], protocol) for t in get_args(Target)}
     world = with_pairing(world, corrector, Pairing(scales))
     guidance = preferred_guidance(world)
+    if corrector.kind == "local":
+        guidance = tune_updates(world, guidance, protocol)
     unseen = replace(protocol, first_seed=protocol.first_seed + protocol.seeds)
     on = helps(world, guidance, unseen)
     log.warning("CGI will be %s by default.", "on" if on else "off")
@@ -53,11 +59,18 @@ def tune_scale(world: World, guidance: Guidance, longest: float, protocol: Proto
     return first_minimum(scales, lambda scale: cost(world, replace(guidance, scale=scale), protocol))
 
 
-def first_minimum(candidates: Iterable[float], cost_of: Callable[[float], float]) -> float:
-    """Try the candidates in order, until one is worse than the one before."""
-    best, least = math.nan, math.inf
-    for candidate in candidates:
-        if (value := cost_of(candidate)) > least:
+def tune_updates(world: World, guidance: Guidance, protocol: Protocol) -> Guidance:
+    """An R that stretches some directions more than others needs many updates. They go into the last step."""
+    last = len(world.card.sampler.timesteps)
+    candidates = [guidance, *(replace(guidance, k=k, window=(last, last)) for k in UPDATES)]
+    return first_minimum(candidates, lambda each: cost(world, each, protocol), margin=WORTH_THE_TIME)
+
+
+def first_minimum(candidates: Sequence[T], cost_of: Callable[[T], float], margin: float = 0) -> T:
+    """Try the candidates in order, until one fails to beat the one before by this share of its cost."""
+    best, least = candidates[0], cost_of(candidates[0])
+    for candidate in candidates[1:]:
+        if (value := cost_of(candidate)) >= least - margin * abs(least):
             break
         best, least = candidate, value
     return best
@@ -92,7 +105,7 @@ def helps(world: World, guidance: Guide, protocol: Protocol) -> bool:
         *(name.replace("_", " "), off["score"].estimate().value or 0, format(change, "+.2g"), 100 * kept),
     )
     before = off["score"].estimate().value
-    if before is None or change.low is None or change.high is None:
+    if not change.trusted or before is None or change.low is None or change.high is None:
         return False
     return kept >= LEAST_MOTION and all(
         score.cost(before + end) < score.cost(before) for end in (change.low, change.high)

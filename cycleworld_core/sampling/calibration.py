@@ -39,7 +39,7 @@ def measure_scales(world: World, share: float = SHARE) -> dict[str, float]:
     """For each target, over the denoising steps of a few unguided chunks."""
     examples, videos = world.card.examples, 1 if world.generator.config.full_size else VIDEOS
     prompts = [examples[row % len(examples)] for row in range(videos)]
-    actions = world.card.actions and world.card.actions.typical.expand(world.chunk_pictures, -1)
+    actions = world.card.actions.typical.expand(world.chunk_pictures, -1) if world.card.actions else None
     steps = defaultdict(list)
 
     def probe(z: Tensor, step: Step) -> Tensor:

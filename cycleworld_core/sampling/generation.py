@@ -57,7 +57,7 @@ def generate(
 
 def actions_by_chunk(world: World, actions: ArrayLike | Tensor | None, batch: int, chunks: int) -> Tensor | None:
     """[batch, chunks, pictures, size]: the action that leads to each picture."""
-    space, needed = world.card.actions, chunks * world.chunk_pictures - 1
+    space, needed = world.card.actions, world.codec.picture_count(chunks * world.card.sampler.chunk_frames) - 1
     if space is None:
         require(actions is None, f"The world {world.card.name} was trained without actions, and takes none.")
         return None
@@ -67,4 +67,5 @@ def actions_by_chunk(world: World, actions: ArrayLike | Tensor | None, batch: in
     require(
         given.shape[1] >= needed, f"This video needs {needed} actions, and there are {given.shape[1]}. Make it shorter."
     )
-    return torch.cat([space.typical.expand(batch, 1, -1), given[:, :needed]], 1).unflatten(1, (chunks, -1))
+    unknown = space.typical.expand(batch, chunks * world.chunk_pictures - needed, -1)  # up to the first picture
+    return torch.cat([unknown, given[:, :needed]], 1).unflatten(1, (chunks, -1))

@@ -1,5 +1,7 @@
 """Which guidance a world takes."""
 
+from dataclasses import replace
+
 from cycleworld_core.cycle.guidance import Guidance, Guide
 from cycleworld_core.errors import require
 from cycleworld_core.models.world import World
@@ -8,7 +10,12 @@ from cycleworld_core.models.world import World
 def default_guidance(world: World) -> Guidance | None:
     """The guidance that has been shown to help in this world, or None."""
     default = world.corrector.pairing.default if world.corrector else None
-    return None if default is None else Guidance(**default)
+    if default is None:
+        return None
+    guidance, steps = Guidance(**default), len(world.card.sampler.timesteps)
+    if guidance.window:  # The world may have been loaded with fewer steps.
+        return replace(guidance, window=(min(guidance.window[0], steps), min(guidance.window[1], steps)))
+    return guidance
 
 
 def preferred_guidance(world: World) -> Guidance:

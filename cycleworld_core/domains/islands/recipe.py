@@ -1,0 +1,80 @@
+"""`islands`: G and both kinds of corrector on simulated flights, and then CCL."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from cycleworld_core.domains.islands.clips import FlightClips
+from cycleworld_core.domains.islands.codec import PICTURES, MapCodec, MapCodecConfig
+from cycleworld_core.domains.islands.simulator import FIELDS, SIDE
+from cycleworld_core.domains.islands.vocabulary import HEADING_DIM, TEXT_DIM, FlightPrompts, FlightPromptsConfig
+from cycleworld_core.evaluation.trials import Protocol
+from cycleworld_core.evaluation.tuning import TUNING
+from cycleworld_core.models.corrector import LocalCorrector, PaperCorrector
+from cycleworld_core.models.local import LocalConfig, LocalNetwork
+from cycleworld_core.models.transformer import CausalWan
+from cycleworld_core.models.world import Card, World
+from cycleworld_core.training.finishing import finish
+from cycleworld_core.training.folder import Compute, TrainingFolder, open_folder
+from cycleworld_core.training.learner import Optimiser
+from cycleworld_core.training.plan import SMALL_SAMPLER, Network
+from cycleworld_core.training.stages.ccl import ANCHORED, train_ccl
+from cycleworld_core.training.stages.denoising import Denoising, Pairs, train_denoiser
+from cycleworld_core.training.stages.local import EXACT, LocalFitting, train_local
+from cycleworld_core.training.stages.self_forcing import SelfForcing, Supervision
+
+PATCH = 4  # A token is a place: this many cells square, in four pictures.
+CARD = Card(
+    "islands",
+    "Apache-2.0",
+    "A flight over a small planet, whose whole map is in view",
+    (384, 384),
+    sampler=SMALL_SAMPLER,
+    examples=("fly east over islands", "fly north", "fly west", "fly south"),
+    space="islands",
+    domain="islands",
+)
+LOCAL = LocalConfig(PICTURES * FIELDS, PICTURES, HEADING_DIM, depth=0, periodic=(SIDE, SIDE))
+PAIRS = Pairs(batch=96, openings=24, huber=0.02, context_noise=0.2)
+
+
+@dataclass(frozen=True)
+class IslandsRecipe:
+    network: Network = Network(96, 4, 192, 3)
+    generator: Denoising = Denoising(4500, optimiser=Optimiser(lr=6e-3), **vars(PAIRS))
+    local: LocalFitting = LocalFitting(3000, batch=8, optimiser=replace(EXACT, lr=1e-2))
+    corrector: Denoising = replace(generator, openings=0, pure_noise_share=1.0, context_noise=0.05)
+    """The paper's R, which is stored under the name `paper`."""
+    ccl: SelfForcing = replace(
+        ANCHORED, batch=48, windows=24, lora_rank=0, cycle_scale=100, anchor=PAIRS, optimiser=Optimiser(lr=4e-4)
+    )
+    tuning: Protocol = TUNING
+    compute: Compute = Compute()
+
+    def train(self, out: Path) -> Path:
+        """Train, or go on training, and return the world's folder."""
+        with open_folder(out, "a world of islands", self.compute) as folder:
+            clips, world = FlightClips(folder.job.device), self.untrained(folder)
+            untrained = world.generator
+            self.ccl.check(world, clips, has_teacher=False, has_corrector=True)
+            local = folder.stage("local", train_local, LocalNetwork(LOCAL), self.local, source=clips)
+            g = folder.stage("generator", train_denoiser, untrained, self.generator, source=clips)
+            world = replace(world, generator=g, corrector=LocalCorrector(local))
+            folder.sample("generator", world)
+            r = folder.stage("corrector", train_denoiser, untrained, self.corrector, source=clips, reverse=True)
+            world, variants = train_ccl(folder, world, self.ccl, supervision(world, clips), default="baseline")
+            return finish(
+                folder, world, self.tuning, variants, {"paper": PaperCorrector(r)} if self.corrector.steps else {}
+            )
+
+    def untrained(self, folder: TrainingFolder) -> World:
+        folder.note("network", self.network)
+        config = self.network.config(PICTURES * FIELDS, PATCH, (SIDE // PATCH) ** 2, TEXT_DIM, text_len=1)
+        generator = folder.fresh("generator", lambda: CausalWan(config))
+        return World(CARD, FlightPrompts(FlightPromptsConfig()), generator, MapCodec(MapCodecConfig()))
+
+
+def supervision(world: World, clips: FlightClips) -> Supervision:
+    return Supervision([(prompt,) for prompt in world.domain.prompts(world)], clips, window_chunks=1)
+
+
+RECIPES = {"islands": IslandsRecipe()}

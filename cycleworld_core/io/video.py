@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from fractions import Fraction
-from itertools import islice
+from itertools import chain, islice, pairwise, repeat
 from pathlib import Path
 
 import av
@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from cycleworld_core.errors import Refusal, require
+from cycleworld_core.errors import require
+from cycleworld_core.io.pictures import Shown, readable, shown
 from cycleworld_core.models.codec import Size
 
 Frames = NDArray[np.uint8]
-STILLS = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff"}
 GIF_PICTURES, GIF_SIDE = 2000, 480
 _BT601 = 6
 
@@ -64,28 +64,39 @@ def write_gif(path: Path, pictures: Iterable[Frames], fps: float) -> None:
     first.save(path, save_all=True, append_images=rest, duration=(10 * np.diff(ticks)).tolist(), loop=0)
 
 
-def read_pictures(path: Path, size: Size | None = None, fps: float | None = None) -> Iterator[Frames]:
-    """The pictures of a video or a still, upright. `size` crops and scales them; `fps` resamples them."""
-    require(path.is_file(), f"There is no file {path}.")
-    try:
-        for image in _still(path) if path.suffix.lower() in STILLS else _moving(path, fps):
-            yield np.array(ImageOps.fit(image, size) if size and image.size != size else image)
-    except (av.FFmpegError, OSError, IndexError, Image.DecompressionBombError) as error:
-        raise Refusal(f"{path} cannot be read as a picture or a video. Try PNG, JPEG or MP4.") from error
+def read_pictures(
+    path: Path, size: Size | None = None, fps: float | None = None, start: float = 0.0
+) -> Iterator[Frames]:
+    """The pictures of a clip or a still. `size` crops and scales them; `fps` resamples them.
+
+    start: in seconds on the file's own clock. Pictures that are half over by then are left out.
+    """
+    with readable(path):
+        pictures = (each for each in shown(path, start) if not start or each.start + each.duration / 2 > start)
+        for picture, times in _resampled(pictures, fps) if fps else zip(pictures, repeat(1)):
+            if times:
+                yield from repeat(fitted(picture.draw(), size), times)
 
 
-def _still(path: Path) -> Iterator[Image.Image]:
-    with Image.open(path) as image:
-        yield ImageOps.exif_transpose(image).convert("RGB")
+def fitted(image: Image.Image, size: Size | None) -> Frames:
+    return np.array(ImageOps.fit(image, size) if size and image.size != size else image)
 
 
-def _moving(path: Path, fps: float | None) -> Iterator[Image.Image]:
-    with path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
-        stream, given = container.streams.video[0], 0
-        for number, frame in enumerate(container.decode(stream)):
-            if number == 0:
-                origin = frame.time - 1 / float(stream.guessed_rate or 1)
-            due = round((frame.time - origin) * fps) if fps else number + 1  # pictures by the end of this frame
-            if due > given:
-                yield from [frame.to_image().rotate(frame.rotation, expand=True)] * (due - given)
-                given = due
+def picture_rate(path: Path) -> float:
+    """Pictures a second at the start of a clip."""
+    with readable(path):
+        times = [picture.start for picture in islice(shown(path), 61)]
+    require(times and times[-1] > times[0], f"{path} is too short: it holds one picture at most.")
+    return round((len(times) - 1) / (times[-1] - times[0]), 2)
+
+
+def _resampled(pictures: Iterator[Shown], fps: float) -> Iterator[tuple[Shown, int]]:
+    """Each picture, with the number of ticks for which it is on the screen. It stays until the next one starts."""
+    clock, given = 0.0, 0
+    for picture, following in pairwise(chain(pictures, [None])):
+        assert picture is not None
+        # Where recordings were joined, the file's clock jumps back.
+        clock += following.start - picture.start if following and following.start >= picture.start else picture.duration
+        due = max(round(clock * fps), following is None)
+        yield picture, due - given
+        given = due

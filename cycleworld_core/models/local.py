@@ -13,7 +13,10 @@ class LocalConfig:
     channels: int
     """Of a latent frame."""
     pictures: int = 1
-    """How many pictures a frame's channels split into. 1 where the codec mixes them, as Wan's does."""
+    """How many pictures a frame's channels split into. 1 where the codec mixes them, as Wan's does.
+
+    Where one picture does not show the motion, two count as one here, and are taken back together.
+    """
     text_dim: int = 0
     """Leading columns of the embedding that it reads as the prompt."""
     action_dim: int = 0
@@ -24,6 +27,33 @@ class LocalConfig:
     kernel: int = 3
     periodic: tuple[int, int] | None = None
     """Height and width of latents that wrap round at their edges. They also get a convolution over the whole frame."""
+
+
+class Neighbours(nn.Linear):
+    """A convolution of [batch, pictures, height, width, channels]. Its weight is a matrix, so Muon can train it."""
+
+    def __init__(self, inputs: int, outputs: int, config: LocalConfig) -> None:
+        super().__init__(inputs * config.kernel**2, outputs)
+        self.kernel, self.periodic = config.kernel, config.periodic
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.kernel == 1:
+            return super().forward(x)
+        planes = rearrange(x, "b p h w c -> (b p) c h w")
+        padded = F.pad(planes, [self.kernel // 2] * 4, "circular" if self.periodic else "constant")
+        y = F.conv2d(padded, self.weight.unflatten(1, (-1, self.kernel, self.kernel)), self.bias)
+        return rearrange(y, "(b p) c h w -> b p h w c", b=len(x))
+
+
+class Gated(nn.Module):
+    """Motion is made of products, such as a speed times a slope. The gate is bounded, so repeated steps stay finite."""
+
+    def __init__(self, config: LocalConfig) -> None:
+        super().__init__()
+        self.gate, self.value = nn.Linear(config.width, config.width), Neighbours(config.width, config.width, config)
+
+    def forward(self, h: Tensor) -> Tensor:
+        return self.gate(h).tanh() * self.value(h)
 
 
 class LocalNetwork(nn.Module):
@@ -37,14 +67,9 @@ class LocalNetwork(nn.Module):
             height, width = c.periodic
             self.phase = nn.Parameter(torch.zeros(conditions, channels, height, width // 2 + 1))
         if c.depth:
-
-            def conv(inputs: int, outputs: int) -> nn.Conv2d:
-                mode = "circular" if c.periodic else "zeros"
-                return nn.Conv2d(inputs, outputs, c.kernel, padding=c.kernel // 2, padding_mode=mode)  # type: ignore[arg-type]
-
-            self.first, self.last = conv(channels, c.width), conv(c.width, channels)
-            self.layers = nn.ModuleList(conv(c.width, c.width) for _ in range(c.depth))
-            self.modulation = nn.Linear(conditions, 2 * c.depth * c.width)
+            self.first, self.last = Neighbours(channels, c.width, c), Neighbours(c.width, channels, c)
+            self.condition = nn.Linear(conditions, c.width)
+            self.blocks = nn.ModuleList(Gated(c) for _ in range(c.depth))
             for p in self.last.parameters():
                 nn.init.zeros_(p)
 
@@ -52,22 +77,31 @@ class LocalNetwork(nn.Module):
         """Each picture of x [batch, frames, channels, height, width], taken back to just before the first."""
         c = self.config
         pictures = rearrange(x.float(), "b f (p c) h w -> b (f p) c h w", p=c.pictures)
-        conditions = self._conditions(embedding.to(pictures), pictures.shape[1])
+        conditions = self.conditions(embedding.to(pictures), pictures.shape[1])
         if c.periodic:
             pictures = self._transport(pictures, conditions)
         if c.depth:
             rewound = pictures[:, :0]
             for i in reversed(range(pictures.shape[1])):  # Picture i joins the later ones, and all step back.
-                rewound = self._step(torch.cat([pictures[:, i : i + 1], rewound], 1), conditions[:, i])
+                rewound = self.step(torch.cat([pictures[:, i : i + 1], rewound], 1), conditions[:, i])
             pictures = rewound
         return rearrange(pictures, "b (f p) c h w -> b f (p c) h w", p=c.pictures)
+
+    def step(self, pictures: Tensor, condition: Tensor) -> Tensor:
+        """One step back for pictures [batch, pictures, channels, height, width], under one condition per row."""
+        weight = self.first.weight
+        h = self.first(pictures.movedim(2, -1).to(weight.dtype))
+        h = h + self.condition(condition.to(weight.dtype))[:, None, None, None]
+        for block in self.blocks:
+            h = h + block(h)
+        return pictures + self.last(h).movedim(-1, 2)
 
     def last_picture(self, chunk: Tensor) -> Tensor:
         """A chunk's last picture in the place of each of its pictures."""
         frames, p = chunk.shape[1], self.config.pictures
         return repeat(chunk[:, -1, -self.config.channels // p :], "b c h w -> b f (p c) h w", f=frames, p=p)
 
-    def _conditions(self, embedding: Tensor, pictures: int) -> Tensor:
+    def conditions(self, embedding: Tensor, pictures: int) -> Tensor:
         """[batch, pictures, a constant, the prompt and the action that led to that picture]."""
         c, summed = self.config, embedding.sum(1)
         prompt = F.pad(summed[:, : c.text_dim], (1, 0), value=1.0)
@@ -83,13 +117,3 @@ class LocalNetwork(nn.Module):
             angle = (conditions.cumsum(1) @ self.phase.flatten(1).float()).unflatten(-1, self.phase.shape[1:])
             turned = torch.fft.rfft2(pictures) * torch.complex(angle.cos(), angle.sin())
             return torch.fft.irfft2(turned, pictures.shape[-2:])
-
-    def _step(self, pictures: Tensor, condition: Tensor) -> Tensor:
-        """One step back of the residual ConvNet."""
-        weight = self.first.weight
-        modulation = self.modulation(condition.to(weight.dtype)).repeat_interleave(pictures.shape[1], 0)
-        shifts, gains = modulation.view(len(modulation), 2, self.config.depth, -1, 1, 1).unbind(1)
-        h = self.first(pictures.flatten(0, 1).to(weight.dtype))
-        for layer, shift, gain in zip(self.layers, shifts.unbind(1), gains.unbind(1), strict=True):
-            h = h + layer(F.silu(h * (1 + gain) + shift))
-        return pictures + self.last(h).view_as(pictures)

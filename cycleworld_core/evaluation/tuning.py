@@ -50,7 +50,7 @@ def pair(world: World, corrector: Corrector, protocol: Protocol = TUNING) -> Pai
     unseen = replace(protocol, first_seed=protocol.first_seed + protocol.seeds)
     on = helps(world, guidance, unseen)
     log.warning("CGI will be %s by default.", "on" if on else "off")
-    return Pairing(scales, asdict(guidance) if on else None)
+    return Pairing(scales, asdict(guidance) if on else None, asdict(guidance))
 
 
 def tune_scale(world: World, guidance: Guidance, longest: float, protocol: Protocol) -> float:

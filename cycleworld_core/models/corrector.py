@@ -28,6 +28,8 @@ class Pairing:
     """The step scale s of each guidance target."""
     default: Mapping[str, Any] | None = None
     """Arguments of the guidance that has been shown to help, if any has."""
+    preferred: Mapping[str, Any] | None = None
+    """Arguments of the best that was tried, whether it helped or not."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Which guidance a world takes."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from cycleworld_core.cycle.guidance import Guidance, Guide
 from cycleworld_core.errors import require
@@ -10,18 +12,23 @@ from cycleworld_core.models.world import World
 def default_guidance(world: World) -> Guidance | None:
     """The guidance that has been shown to help in this world, or None."""
     default = world.corrector.pairing.default if world.corrector else None
-    if default is None:
-        return None
-    guidance, steps = Guidance(**default), len(world.card.sampler.timesteps)
-    if guidance.window:  # The world may have been loaded with fewer steps.
-        return replace(guidance, window=(min(guidance.window[0], steps), min(guidance.window[1], steps)))
-    return guidance
+    return None if default is None else _within(world, default)
 
 
 def preferred_guidance(world: World) -> Guidance:
-    """What turning CGI on means here: the default, or else the form that suits the corrector."""
-    local = world.corrector and world.corrector.kind == "local"
-    return default_guidance(world) or Guidance(target="clean" if local else "noisy")
+    """What turning CGI on means here: the default, the best that was tried, or the form that suits the corrector."""
+    if world.corrector is None:
+        return Guidance()
+    pairing, target = world.corrector.pairing, "clean" if world.corrector.kind == "local" else "noisy"
+    return _within(world, pairing.default or pairing.preferred or {"target": target})
+
+
+def _within(world: World, arguments: Mapping[str, Any]) -> Guidance:
+    """The world may have been loaded with fewer steps than the window was chosen for."""
+    guidance, steps = Guidance(**arguments), len(world.card.sampler.timesteps)
+    if guidance.window is None:
+        return guidance
+    return replace(guidance, window=(min(guidance.window[0], steps), min(guidance.window[1], steps)))
 
 
 def check_guidance(world: World, guidance: Guide | None) -> None:

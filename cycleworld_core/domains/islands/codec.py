@@ -93,7 +93,7 @@ def paint(maps: Tensor, size: Size) -> Tensor:
 
 
 def read(picture: Tensor) -> Tensor:
-    """The map in a picture [3, height, width]: a least-squares fit to its pixels, each weighted by how much it tells."""
+    """The map in a picture [3, height, width]: a least-squares fit, each pixel weighted by what it tells."""
     picture = F.interpolate(picture[None], (READ_SIDE, READ_SIDE), mode="nearest-exact")[0]
     cell = (picture.clamp(0, 1) * 255).round().long() // palette.CELL
     mean, weight = (table[:, *cell] for table in palette.readings(picture.device))

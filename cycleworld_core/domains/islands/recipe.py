@@ -1,7 +1,10 @@
 """`islands`: G and both kinds of corrector on simulated flights, and then CCL."""
 
+import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import torch
 
 from cycleworld_core.domains.islands.clips import FlightClips
 from cycleworld_core.domains.islands.codec import PICTURES, MapCodec, MapCodecConfig
@@ -41,8 +44,10 @@ PAIRS = Pairs(batch=96, openings=24, huber=0.02, context_noise=0.2)
 class IslandsRecipe:
     network: Network = Network(96, 4, 192, 3)
     generator: Denoising = Denoising(4500, optimiser=Optimiser(lr=6e-3), **vars(PAIRS))
-    local: LocalFitting = LocalFitting(3000, batch=8, optimiser=replace(EXACT, lr=1e-2))
-    corrector: Denoising = replace(generator, openings=0, pure_noise_share=1.0, context_noise=0.05)
+    local: LocalFitting = LocalFitting(2000, batch=8, lag_decay=2, optimiser=replace(EXACT, lr=5e-3))
+    corrector: Denoising = Denoising(
+        500, batch=96, huber=0.02, pure_noise_share=1.0, context_noise=0.05, optimiser=Optimiser(lr=1e-3)
+    )
     """The paper's R, which is stored under the name `paper`."""
     ccl: SelfForcing = replace(
         ANCHORED, batch=48, windows=24, lora_rank=0, cycle_scale=100, anchor=PAIRS, optimiser=Optimiser(lr=4e-4)
@@ -54,23 +59,32 @@ class IslandsRecipe:
         """Train, or go on training, and return the world's folder."""
         with open_folder(out, "a world of islands", self.compute) as folder:
             clips, world = FlightClips(folder.job.device), self.untrained(folder)
-            untrained = world.generator
             self.ccl.check(world, clips, has_teacher=False, has_corrector=True)
             local = folder.stage("local", train_local, LocalNetwork(LOCAL), self.local, source=clips)
-            g = folder.stage("generator", train_denoiser, untrained, self.generator, source=clips)
+            g = folder.stage("generator", train_denoiser, world.generator, self.generator, source=clips)
             world = replace(world, generator=g, corrector=LocalCorrector(local))
             folder.sample("generator", world)
-            r = folder.stage("corrector", train_denoiser, untrained, self.corrector, source=clips, reverse=True)
+            r = folder.stage("corrector", train_denoiser, mirrored(g), self.corrector, source=clips, reverse=True)
             world, variants = train_ccl(folder, world, self.ccl, supervision(world, clips), default="baseline")
-            return finish(
-                folder, world, self.tuning, variants, {"paper": PaperCorrector(r)} if self.corrector.steps else {}
-            )
+            return finish(folder, world, self.tuning, variants, {"paper": PaperCorrector(r)})
 
     def untrained(self, folder: TrainingFolder) -> World:
         folder.note("network", self.network)
         config = self.network.config(PICTURES * FIELDS, PATCH, (SIDE // PATCH) ** 2, TEXT_DIM, text_len=1)
         generator = folder.fresh("generator", lambda: CausalWan(config))
         return World(CARD, FlightPrompts(FlightPromptsConfig()), generator, MapCodec(MapCodecConfig()))
+
+
+@torch.no_grad()
+def mirrored(generator: CausalWan) -> CausalWan:
+    """The paper's R starts as G with time reversed: each frame's pictures in the other order, and the opposite way."""
+    network = copy.deepcopy(generator)
+    embedding = network.patch_embedding.weight
+    embedding.copy_(embedding.unflatten(1, (PICTURES, FIELDS)).flip(1).flatten(1, 2))
+    for p in network.proj_out.parameters():
+        p.copy_(p.unflatten(0, (-1, PICTURES, FIELDS)).flip(1).flatten(0, 2))
+    network.condition_embedder.text_embedder.linear_1.weight[:, :HEADING_DIM] *= -1
+    return network
 
 
 def supervision(world: World, clips: FlightClips) -> Supervision:

@@ -1,10 +1,13 @@
 """A picture, a clip or an array of states for a video to start from."""
 
 from collections import deque
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from cycleworld_core.errors import require
@@ -20,9 +23,14 @@ def read_start(world: World, path: str | Path) -> Tensor:
     lengths = [
         codec.picture_count(n) for n in range(sampler.chunk_frames, sampler.context_frames, sampler.chunk_frames)
     ]
-    source = read_pictures(path, world.card.size, world.card.fps) if world.has_pictures else read_states(path)[0]
+    source: Iterable[NDArray[Any]]
+    if world.has_pictures:
+        source = read_pictures(path, world.card.size, world.card.fps)
+    else:
+        source = read_states(path, codec.config.names)[0]
     clip = list(deque(source, lengths[-1]))
-    clip *= lengths[0] if len(clip) == 1 else 1
+    if len(clip) == 1:
+        clip *= lengths[0]
     require(len(clip) >= lengths[0], f"{path} is too short: a start needs {lengths[0] / world.card.fps:g} s.")
     x = torch.from_numpy(np.stack(clip[-max(n for n in lengths if n <= len(clip)) :]))[None]
     if world.has_pictures:

@@ -3,7 +3,7 @@
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +46,10 @@ class Recording:
     trajectories: Sequence[Trajectory]
     columns: Columns = Columns()
     """A table's, if it has a header."""
-    notes: Sequence[str] = field(default_factory=list)
-    """How it was read, and what was left out."""
+    unused: Sequence[str] = ()
+    """The columns or arrays that are neither states nor actions."""
+    uneven: bool = False
+    """Whether a column of times shows gaps."""
 
 
 def read_states(path: Path, columns: Sequence[str] = ()) -> list[States]:
@@ -83,7 +85,7 @@ def read_actions(path: Path, columns: Sequence[str] = ()) -> NDArray[Any]:
     require(len(names) == 1 and names[0] in arrays, f"{path} must hold one array of actions, named `actions`.")
     array = _checked(path, arrays[names[0]])
     require(array.ndim <= 2, f"{path} holds an array of shape {array.shape}, not [time, action size].")
-    return array.reshape(len(array), -1)
+    return array.reshape(len(array), -1).copy()
 
 
 def named(pattern: str, names: Sequence[str]) -> list[str]:
@@ -135,8 +137,7 @@ def _from_archive(path: Path, arrays: Mapping[str, NDArray[Any]], states: list[s
     if ends:
         flags = np.any([by_run(name)[:, : len(runs[0].states) - 1].any(-1) for name in ends], 0)
         runs = [piece for run, flag in zip(runs, flags, strict=True) for piece in cut(run, flag)]
-    unused = [name for name in arrays if name not in states + actions + ends]
-    return Recording(runs, notes=[f"Left out the arrays {', '.join(unused)}."] if unused else [])
+    return Recording(runs, unused=[name for name in arrays if name not in states + actions])
 
 
 def _runs(path: Path, array: NDArray[Any]) -> list[NDArray[Any]]:
@@ -154,17 +155,17 @@ def _runs(path: Path, array: NDArray[Any]) -> list[NDArray[Any]]:
 def _checked(path: Path, array: NDArray[Any]) -> NDArray[Any]:
     require(array.dtype.kind in "fiub", f"{path} holds {array.dtype} values, where numbers belong.")
     require(array.ndim and array.size, f"{path} holds an array of shape {array.shape}, not [time, features].")
-    if array.dtype.kind == "f":
-        faults = np.argwhere(~np.isfinite(array))
-        require(not len(faults), f"{path} holds a number that is not finite, at index {faults[:1].ravel().tolist()}.")
+    if not np.isfinite([array.min(), array.max()]).all():
+        index = np.argwhere(~np.isfinite(array))[0].tolist()
+        raise Refusal(f"{path} holds a number that is not finite, at index {index}.")
     return array
 
 
 def _arrays(path: Path) -> dict[str, NDArray[Any]]:
     try:
-        loaded = np.load(path, allow_pickle=False)
+        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):
-            return {"": loaded}
+            return {"": np.asarray(loaded)}
         with loaded:
             return dict(loaded)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:

@@ -32,7 +32,7 @@ def read_table(path: Path, columns: Columns) -> Recording:
     names = list(table.columns)
     if not has_header:
         require(not columns.actions, f"{path} has no header, so no column is named {''.join(columns.actions[:1])}.")
-        return Recording([Trajectory(_numbers(path, table, names).astype(float))])
+        return Recording([Trajectory(numbers(path, table, names).astype(float))])
     actions = list(columns.actions) or named(ACTIONS, [name for name in names if name not in columns.states])
     free = [name for name in names if name not in (*columns.states, *actions)]
     times, episodes, ends = (named(pattern, free) for pattern in (CLOCK, EPISODES, ENDS))
@@ -45,8 +45,8 @@ def read_table(path: Path, columns: Columns) -> Recording:
     else:
         last = np.zeros(len(table) - 1, bool)
     if ends:
-        last |= _numbers(path, table, ends).any(1)[:-1]
-    notes = [f"Read as states: {', '.join(states)}."]
+        last |= numbers(path, table, ends).any(1)[:-1]
+    uneven = False
     for name in times:
         steps = np.diff(_times(path, table, name))
         require(
@@ -54,14 +54,10 @@ def read_table(path: Path, columns: Columns) -> Recording:
             f"In {path}, the column {name!r} runs backwards. Sort the rows by time, or name it in --columns.",
         )
         last |= steps < 0
-        if (~last).any() and steps[~last].max() > 1.5 * np.median(steps[~last]):
-            notes.append(f"The steps of {name!r} are uneven, but rows count as evenly spaced.")
-    whole = Trajectory(_numbers(path, table, states).astype(float), _numbers(path, table, actions) if actions else None)
-    if actions:
-        notes.append(f"Read as actions: {', '.join(actions)}.")
-    if others := [name or "the index" for name in names if name not in states + actions]:
-        notes.append(f"Left out the columns {', '.join(others)}.")
-    return Recording(cut(whole, last), Columns(tuple(states), tuple(actions)), notes)
+        uneven |= bool((~last).any() and steps[~last].max() > 1.5 * np.median(steps[~last]))
+    whole = Trajectory(numbers(path, table, states).astype(float), numbers(path, table, actions) if actions else None)
+    unused = [name or "the index" for name in names if name not in states + actions]
+    return Recording(cut(whole, last), Columns(tuple(states), tuple(actions)), unused, uneven)
 
 
 def read_action_table(path: Path, columns: Sequence[str]) -> NDArray[Any]:
@@ -71,7 +67,7 @@ def read_action_table(path: Path, columns: Sequence[str]) -> NDArray[Any]:
     others = [name for name in names if name not in named(f"{CLOCK}|{EPISODES}|{ENDS}", names)]
     chosen = (list(columns) or named(ACTIONS, names) or others) if has_header else names
     require(chosen, f"{path} has no column of actions. It has: {', '.join(names)}.")
-    return _numbers(path, table, chosen)
+    return numbers(path, table, chosen)
 
 
 def _load(path: Path) -> tuple[pd.DataFrame, bool]:
@@ -113,7 +109,7 @@ def _is_number(cell: str) -> bool:
     return True
 
 
-def _numbers(path: Path, table: pd.DataFrame, names: Sequence[str]) -> NDArray[Any]:
+def numbers(path: Path, table: pd.DataFrame, names: Sequence[str]) -> NDArray[Any]:
     """[rows, numbers]. They are integers if every cell is written as one."""
     for name in names:
         require(name in table, f"{path} has no column {name!r}. It has: {', '.join(table.columns)}.")
@@ -143,7 +139,7 @@ def _column(path: Path, column: pd.Series) -> NDArray[Any]:
 def _times(path: Path, table: pd.DataFrame, name: str) -> NDArray[Any]:
     """Numbers or ISO dates. Times in any other form count as rising."""
     try:
-        return _numbers(path, table, [name])[:, 0]
+        return numbers(path, table, [name])[:, 0]
     except Refusal:
         dates = pd.to_datetime(table[name], format="ISO8601", errors="coerce", utc=True)
         return np.arange(len(table)) if dates.isna().any() else (dates - dates.iloc[0]).dt.total_seconds().to_numpy()

@@ -1,100 +1,171 @@
-"""Users' own videos or arrays, checked and encoded."""
+"""A user's data, checked to be of one kind and ready to be encoded."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
+from cycleworld_core.domains.custom.episodes import SHORTEST, Episode, Found
+from cycleworld_core.domains.custom.folders import read_folder
 from cycleworld_core.errors import require
-from cycleworld_core.io import states
-from cycleworld_core.io.text import read_text
-from cycleworld_core.io.video import read_pictures
-from cycleworld_core.models.codec import Codec, Size
-from cycleworld_core.models.plain_codecs import PatchCodec, PatchCodecConfig, StateCodec, StateCodecConfig
+from cycleworld_core.io.states import Columns
+from cycleworld_core.models.actions import ActionSpace
+from cycleworld_core.models.codec import Size
 from cycleworld_core.worlds.parts import file_hash
 
-VIDEOS = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif"}
-SHORTEST = 24  # pictures or states: two chunks
-FPS, LONG_SIDE = 16, 96
+FPS, LONG_SIDE = 16.0, 96
+MOST_CHOICES = 64
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Dataset:
-    codec: Codec
+    found: Found
     size: Size
-    latents: Sequence[Tensor]
-    captions: Sequence[str]
-    identity: object
-    """Changes whenever the data does."""
+    """Of the pictures, or the number of features and 1."""
+    fps: float
+    actions: ActionSpace | None
+
+    @property
+    def episodes(self) -> Sequence[Episode]:
+        return self.found.episodes
+
+    @property
+    def has_pictures(self) -> bool:
+        return len(self.episodes[0].shape) == 2
+
+    def hashes(self) -> list[tuple[str, str]]:
+        """Each file's hash and caption. They change whenever the data does."""
+        files = tqdm(self.found.files.items(), "reading files", leave=False, delay=1)
+        return [(file_hash(path), caption) for path, caption in files]
+
+    def announce(self) -> None:
+        """Say how the data was read, and all that was left out."""
+        states, actions = (f" ({', '.join(names)})" if names else "" for names in vars(self.found.header).values())
+        kind = "{}x{} pictures".format(*self.size) if self.has_pictures else f"{self.size[0]} features{states}"
+        moves = "no actions"
+        if space := self.actions:
+            moves = f"{len(space.choices)} discrete actions" if space.choices else f"actions of size {space.size}"
+        captioned = sum(bool(episode.caption) for episode in self.episodes)
+        log.warning("Episodes: %d, %d with a caption; %s; %s%s.", len(self.episodes), captioned, kind, moves, actions)
+        for note in self.found.notes:
+            log.warning("Left out %s.", note)
 
 
-def read_dataset(path: Path, size: Size | None = None) -> Dataset:
-    """A file, or a folder of them. A text file with the same name holds a caption."""
+def read_dataset(
+    path: Path,
+    size: Size | None = None,
+    columns: Columns = Columns(),
+    fps: float | None = None,
+    header: Columns = Columns(),
+) -> Dataset:
+    """A file, a folder of them, or a LeRobot data set. Episodes that are too short are left out."""
     require(path.exists(), f"There is no file or folder {path}.")
-    found = [p for p in sorted(path.rglob("*")) if not any(part.startswith(".") for part in p.relative_to(path).parts)]
-    files = found if path.is_dir() else [path]
-    videos, arrays = ([p for p in files if p.suffix.lower() in kinds] for kinds in (VIDEOS, states.SUFFIXES))
-    require(videos or arrays, f"{path} holds no videos ({', '.join(sorted(VIDEOS))}) and no arrays (.npy, .npz, .csv).")
+    if (path / "meta" / "info.json").is_file():
+        from cycleworld_core.domains.custom.lerobot import read_lerobot
+
+        found = read_lerobot(path, columns)
+    else:
+        found = read_folder(path, columns, fps or FPS, header)
+    found = _long_enough(found)
+    first = found.episodes[0]
+    require(first.actions or not columns.actions, f"{first.name} has no names for --actions to choose from.")
+    for episode in found.episodes:
+        _check_alike(episode, first, size is not None)
     require(
-        not (videos and arrays),
-        f"{path} mixes videos with arrays, such as {''.join(map(str, arrays[:1]))}. Keep one kind.",
+        not (fps and first.fps) or _same_rate(fps, first.fps),
+        f"{first.name} has {first.fps} pictures a second, not {fps}, and its actions would not survive resampling.",
     )
-    captions = {
-        p: " ".join(read_text(t).split()) if (t := p.with_suffix(".txt")).is_file() else "" for p in videos + arrays
-    }
-    identity = [(file_hash(p), caption) for p, caption in captions.items()]
-    if videos:
-        return _videos(captions, size, identity)
-    named = [(p, trajectory) for p in arrays for trajectory in states.read_states(p)]
-    for p, trajectory in named:
+    actions = _action_space(found.episodes) if first.actions else None
+    size = _picture_size(first, size) if len(first.shape) == 2 else (first.shape[0], 1)
+    return Dataset(found, size, fps or first.fps or FPS, actions)
+
+
+def moments(arrays: Iterable[NDArray[Any]]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The mean and standard deviation of each column. Sums are taken from the first row, so offsets lose no digits."""
+    count, total, squares, origin = 0, np.zeros(()), np.zeros(()), None
+    for array in arrays:
+        origin = array[0].astype(float) if origin is None else origin
+        x = array - origin
+        count, total, squares = count + len(x), total + x.sum(0), squares + np.square(x).sum(0)
+    deviation = np.sqrt(np.maximum(squares / count - np.square(total / count), 0))
+    return tuple((origin + total / count).tolist()), tuple(deviation.tolist())
+
+
+def _long_enough(found: Found) -> Found:
+    kept, faults = [], []
+    for episode in tqdm(found.episodes, "checking episodes", leave=False, delay=1):
+        if (count := episode.count(SHORTEST)) == SHORTEST:
+            kept.append(episode)
+        else:
+            noun = "pictures" if len(episode.shape) == 2 else "states"
+            faults.append((episode.name, f"is too short: {count} {noun}, where {SHORTEST} are needed"))
+    require(kept, f"{' '.join(faults[0]) if faults else 'There are no episodes'}.")
+    return replace(found, episodes=kept, notes=[*found.notes, *(f"{name}, which {why}" for name, why in faults)])
+
+
+def _check_alike(episode: Episode, first: Episode, cropped: bool) -> None:
+    name = episode.name
+    require(len(episode.shape) == len(first.shape), f"{name} and {first.name} mix pictures with states. Keep one kind.")
+    if len(first.shape) == 1:
         require(
-            len(trajectory) >= SHORTEST, f"{p} is too short: {len(trajectory)} states, where {SHORTEST} are needed."
+            episode.shape == first.shape,
+            f"{name} has {episode.shape[0]} features, and {first.name} has {first.shape[0]}.",
         )
-        first, features = named[0][0], named[0][1].shape[1]
-        require(trajectory.shape[1] == features, f"{p} has {trajectory.shape[1]} features, and {first} has {features}.")
-    return array_dataset([trajectory for _, trajectory in named], [captions[p] for p, _ in named], identity)
-
-
-def array_dataset(trajectories: Sequence[states.States], captions: Sequence[str], identity: object) -> Dataset:
-    rows = np.concatenate(trajectories)
-    codec = StateCodec(StateCodecConfig(tuple(rows.mean(0).tolist()), tuple(rows.std(0).tolist())))
-    latents = [codec.encode(torch.tensor(x[None, : len(x) // 4 * 4]))[0] for x in trajectories]
-    return Dataset(codec, (rows.shape[1], 1), latents, captions, identity)
-
-
-def _videos(captions: dict[Path, str], size: Size | None, identity: object) -> Dataset:
-    shapes = {}
-    for p in captions:
-        start = [picture.shape for picture in islice(read_pictures(p, fps=FPS), SHORTEST)]
-        require(len(start) == SHORTEST, f"{p} is too short: a video must last {SHORTEST / FPS:g} s.")
-        shapes[p] = start[0][1::-1]
-    first, (width, height) = next(iter(shapes.items()))
-    for p, (w, h) in () if size else shapes.items():
+    else:
+        sizes = ["{1}x{0}".format(*each.shape) for each in (episode, first)]
         require(
-            (w, h) == (width, height),
-            f"{p} is {w}x{h}, and {first} is {width}x{height}. To crop them alike, give --size.",
+            cropped or episode.shape == first.shape,
+            f"{name} is {sizes[0]}, and {first.name} is {sizes[1]}. To crop them alike, give --size.",
         )
+    require(
+        bool(episode.actions) == bool(first.actions),
+        f"Only one of {name} and {first.name} has actions. Give them for every episode, or for none.",
+    )
+    require(
+        _same_rate(episode.fps, first.fps),
+        f"{name} has {episode.fps} pictures a second, and {first.name} has {first.fps}. They must agree.",
+    )
+
+
+def _same_rate(a: float | None, b: float | None) -> bool:
+    return not (a and b) or abs(a / b - 1) < 0.05
+
+
+def _picture_size(episode: Episode, size: Size | None) -> Size:
+    height, width = episode.shape
     shrink = min(1, LONG_SIDE / max(width, height))
     size = size or (16 * max(1, round(width * shrink / 16)), 16 * max(1, round(height * shrink / 16)))
     require(
         all(side % 16 == 0 and 16 <= side <= 512 for side in size),
         "Width and height must be multiples of 16, up to 512.",
     )
-    codec = PatchCodec(PatchCodecConfig())
-    codec.fit(block for p in tqdm(captions, "fitting the codec", leave=False) for block in _blocks(p, size))
-    latents = [
-        torch.cat([codec.encode(block)[0] for block in _blocks(p, size)]).half()
-        for p in tqdm(captions, "encoding", leave=False)
-    ]
-    return Dataset(codec, size, latents, list(captions.values()), identity)
+    return size
 
 
-def _blocks(path: Path, size: Size) -> Iterator[Tensor]:
-    pictures = read_pictures(path, size, FPS)
-    while len(block := list(islice(pictures, 64))) >= 4:
-        yield torch.from_numpy(np.stack(block[: len(block) // 4 * 4]))[None].movedim(-1, -3) / 255
+def _action_space(episodes: Sequence[Episode]) -> ActionSpace:
+    """One column of a few integers is a choice. Anything else is a vector."""
+    choices, sizes, discrete = set[int](), list[int](), True
+
+    def checked(episode: Episode) -> NDArray[Any]:
+        nonlocal discrete
+        assert episode.actions
+        x = episode.actions()
+        sizes.append(x.shape[1])
+        require(
+            sizes[-1] == sizes[0],
+            f"{episode.name} has actions of size {sizes[-1]}, and {episodes[0].name} of size {sizes[0]}.",
+        )
+        discrete = discrete and x.dtype.kind in "iub" and x.shape[1] == 1 and len(choices) <= MOST_CHOICES
+        choices.update(map(int, np.unique(x)) if discrete else ())
+        return x
+
+    mean, deviation = moments(map(checked, tqdm(episodes, "reading actions", leave=False, delay=1)))
+    if discrete and len(choices) <= MOST_CHOICES:
+        return ActionSpace(choices=tuple(sorted(choices)))
+    return ActionSpace(mean, deviation)

@@ -1,0 +1,72 @@
+"""The last step of training: the drift report, and one held-out episode beside its unguided and guided copies."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cycleworld_core.domains.custom.domain import ENOUGH
+from cycleworld_core.domains.custom.truth import footage
+from cycleworld_core.evaluation.drift import measure_drift
+from cycleworld_core.evaluation.figures import strip
+from cycleworld_core.evaluation.report import Curve, Report, world_settings
+from cycleworld_core.evaluation.trials import TEST_SEEDS, Protocol, play
+from cycleworld_core.io.files import read_json, replacing
+from cycleworld_core.io.text import read_text
+from cycleworld_core.models.world import World
+from cycleworld_core.sampling.guiding import preferred_guidance
+
+COLUMNS, FEATURES = 6, 6  # of the strip
+log = logging.getLogger(__name__)
+
+
+def summarise(world: World, tuning: Protocol, folder: Path) -> None:
+    """Write `drift` and `strip.png`, unless they are there for these weights."""
+    held_out = footage(world, "report")
+    chunks = held_out.horizon(tuning.seconds, ENOUGH) if held_out else 0
+    if chunks < 2 or not world.corrector:
+        log.warning("There is no drift report: it needs a corrector, and ten episodes or one of 48 pictures or states.")
+        return
+    seconds = max(1.5, chunks * world.chunk_seconds)
+    protocol = replace(tuning, seeds=2 * tuning.seeds, seconds=seconds, first_seed=TEST_SEEDS)
+    report = folder / "drift.json"
+    if not report.exists() or read_json(report).get("settings", {}).get("weights") != world_settings(world)["weights"]:
+        log.warning("Measuring the drift on held-out data.")
+        with replacing(folder / "strip.png") as partial:
+            side_by_side(world, protocol).savefig(partial, format="png", dpi=100)
+        measure_drift(world, protocol).save(folder, "drift", overwrite=True)
+    log.warning("%s", read_text(folder / "drift.md").partition("\n\nSettings.")[0])
+    log.warning("See %s and %s.", folder / "drift.png", folder / "strip.png")
+
+
+@torch.no_grad()
+def side_by_side(world: World, protocol: Protocol) -> Figure:
+    """The first held-out episode, however it comes out."""
+    seeds = [protocol.first_seed]
+    trial = world.domain.true_trial(world, protocol, seeds)
+    assert trial.truth is not None
+    videos = {"truth": _decoded(world, list(trial.truth.unbind(1)))}
+    for name, guidance in {"unguided": None, "guided": preferred_guidance(world)}.items():
+        videos[name] = _decoded(world, [chunk.latent for chunk in play(world, trial, seeds, guidance)])
+    seconds = np.arange(len(videos["truth"])) / world.card.fps
+    if world.has_pictures:
+        shown = np.linspace(0, len(seconds) - 1, COLUMNS).astype(int)
+        return strip({name: list(video[shown]) for name, video in videos.items()}, seconds[shown].tolist())
+    names = world.codec.config.names or [f"feature {n + 1}" for n in range(world.card.size[0])]
+    curves = [
+        Curve(name, feature, seconds.tolist(), video[:, n].tolist())
+        for n, feature in enumerate(names[:FEATURES])
+        for name, video in videos.items()
+    ]
+    return Report("One held-out run", {}, {}, curves=curves).figure()
+
+
+def _decoded(world: World, latents: list[Tensor]) -> NDArray[Any]:
+    state: dict[str, Any] = {}
+    return np.concatenate([world.codec.frames(x.to(world.device), world.card.size, state)[0].cpu() for x in latents])

@@ -2,123 +2,148 @@
 
 import json
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub
 import pytest
 import torch
-from diffusers import AutoencoderKLWan, WanPipeline, WanTransformer3DModel
+from diffusers import WanPipeline
 from safetensors.torch import load_file, save_file
-from transformers import T5Tokenizer, UMT5Config, UMT5EncoderModel
+from transformers import T5Tokenizer, UMT5EncoderModel
 
 import cycleworld_core as cw
-from cycleworld_core.models.taehv import Taehv, TaehvConfig
+from cycleworld_core.models import umt5
 from cycleworld_core.models.transformer import TransformerConfig
+from cycleworld_core.sampling.guiding import preferred_guidance
 from cycleworld_core.worlds import catalogue, published
 from cycleworld_core.worlds.checkpoints import wan_network
 from cycleworld_core.worlds.lora import merge_lora, read_lora
-from support import REFERENCE, TINY_VAE, close, reference_network
+from support import REFERENCE, close, reference_network, wait_until
+from tiny_wan import LONGLIVE, add_tiny_wan, in_bfloat16, shrink, write_files
 
-LONGLIVE = REFERENCE / "longlive"
+REVISION = "0123456789" * 4
 SMALL = ("--device", "cpu", "--size", "32x16")
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    root, weights = tmp_path_factory.mktemp("published"), load_file(LONGLIVE / "weights.safetensors")
-    torch.manual_seed(0)
-    torch.save({"generator": weights}, root / "longlive_base.pt")
-    torch.save(
-        {"generator_lora": load_file(LONGLIVE / "lora.safetensors"), "critic_lora": {}, "step": 1}, root / "lora.pt"
-    )
-    wrapped = {key.replace("model.", "model._fsdp_wrapped_module.", 1): x for key, x in weights.items()}
-    torch.save({"generator": {}, "generator_ema": wrapped}, root / "self_forcing_dmd.pt")
-    torch.save({"generator": {key: x.bfloat16() for key, x in weights.items()}}, root / "model.pt")
-    tiny = Taehv(TaehvConfig()).state_dict()
-    torch.save(
-        {**tiny, "decoder.7.conv.weight": tiny["decoder.7.conv.weight"].repeat(2, 1, 1, 1)}, root / "taew2_1.pth"
-    )
-    pieces = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", "▁", *"abcdefghijklmnopqrstuvwxyz")]
-    T5Tokenizer(vocab=pieces, extra_ids=0).save_pretrained(root / "wan" / "tokenizer")
-    config = UMT5Config(vocab_size=len(pieces), d_model=32, d_kv=8, d_ff=32, num_layers=2, num_heads=2)
-    UMT5EncoderModel(config).save_pretrained(root / "wan" / "text_encoder")
-    AutoencoderKLWan(**TINY_VAE).save_pretrained(root / "wan" / "vae")
-    WanTransformer3DModel(
-        num_attention_heads=2, attention_head_dim=32, text_dim=32, ffn_dim=96, num_layers=3
-    ).save_pretrained(root / "wan" / "transformer")
-    return root
+    return write_files(tmp_path_factory.mktemp("published"))
 
 
 @pytest.fixture
-def hub(files, monkeypatch):
-    """Stands in for the downloads, and records them."""
-    asked = []
-    monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", lambda repo, file: asked.append((repo, file)) or files / Path(file).name
-    )
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda repo, **_: asked.append(repo) or files / "wan")
-    monkeypatch.setattr(
-        torch.hub, "download_url_to_file", lambda url, target: shutil.copy(files / "taew2_1.pth", target)
-    )
+def hub(files, monkeypatch, tmp_path):
+    """Stands in for the downloads, and records them. They lie where the Hub's client keeps a revision."""
+    asked, snapshot = [], tmp_path / "cache" / "snapshots" / REVISION
+    shutil.copytree(files, snapshot)
+
+    def download(repository, file):
+        asked.append(file)
+        return snapshot / Path(file).name
+
+    def download_folder(repository, revision=None, **_):
+        assert revision in (None, REVISION)
+        if revision is None:  # A revision that the cache holds is not downloaded again.
+            asked.append(repository)
+        return snapshot / "wan"
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download_folder)
+    monkeypatch.setattr(torch.hub, "download_url_to_file", lambda _, target: shutil.copy(files / "taew2_1.pth", target))
     monkeypatch.setattr(published, "GB", dict.fromkeys(published.GB, 0.001))
+    for name, known in catalogue.PUBLISHED.items():
+        monkeypatch.setitem(catalogue.PUBLISHED, name, replace(known, gigabytes=0.001, lora_gigabytes=0))
     return asked
 
 
 def add_small(cli, name):
     cli("worlds", "add", name)
-    card = catalogue.find(name) / "world.json"
-    card.write_text(json.dumps({**json.loads(card.read_text()), "size": [32, 16]}))
+    shrink(name)
 
 
 def add(cli, files, name, generator, *options, **expectation):
-    return cli(
-        "worlds",
-        "add",
-        name,
-        "--generator",
-        generator,
-        "--wan",
-        files / "wan",
-        "--taehv",
-        files / "taew2_1.pth",
-        *options,
-        **expectation,
-    )
+    local = ("--generator", generator, "--wan", files / "wan", "--taehv", files / "taew2_1.pth")
+    return cli("worlds", "add", name, *local, *options, **expectation)
 
 
 @pytest.mark.parametrize("name", list(catalogue.PUBLISHED))
 def test_each_published_world_downloads_once_and_rolls_past_its_window(cli, hub, tmp_path, name, caplog):
-    cli(
-        "generate",
-        "--world",
-        name,
-        *SMALL,
-        "--prompt",
-        "a kite",
-        "--prompt",
-        "a gull",
-        "--seconds",
-        7.5,
-        "--out",
-        tmp_path / "run",
-    )
+    generate = ("generate", "--world", name, *SMALL, "--prompt", "a kite")
+    cli(*generate, "--prompt", "a gull", "--seconds", 7.5, "--out", tmp_path / "run")
     assert catalogue.PUBLISHED[name].licence in caplog.text and len(hub) == 2 + (name == "longlive")
     run = cw.Run.load(tmp_path / "run")
     assert len(list(run.pictures())) == 4 * 30 - 3 and run.discrepancies == [None] * 10
+    sources = json.loads((catalogue.find(name) / "sources.json").read_text())
+    assert sources["generator"]["revision"] == sources["wan"]["revision"] == REVISION
+    assert not any(str(tmp_path) in file.read_text() for file in catalogue.find(name).rglob("*.json"))
     hub.clear()
-    cli(
-        "generate",
-        "--world",
-        name,
-        *SMALL,
-        "--prompt",
-        "a kite",
-        "--cgi",
-        "--out",
-        tmp_path / "other",
-        refused="train corrector",
-    )
+    cli(*generate, "--cgi", "--out", tmp_path / "other", refused="train corrector")
     assert not hub
+
+
+def test_loaders_that_lack_a_world_wait_for_the_one_that_adds_it(hub):
+    with ThreadPoolExecutor(3) as threads:
+        folders = set(threads.map(published.obtain, ["causvid"] * 3))
+    assert folders == {catalogue.find("causvid")} and len(hub) == 2
+
+
+def test_a_world_finds_its_text_encoder_on_another_computer(hub, files, tmp_path, monkeypatch):
+    def embed():
+        return cw.load_world("longlive", device="cpu").text_encoder.embed("a kite")
+
+    add_tiny_wan(tmp_path / "local")
+    expected = embed()
+    (tmp_path / "local").rename(tmp_path / "moved")
+    assert torch.equal(embed(), expected) and hub == [umt5.WAN]
+    monkeypatch.setenv("CYCLEWORLD_WAN", str(tmp_path / "moved" / "wan"))
+    assert torch.equal(embed(), expected) and len(hub) == 1
+
+
+def test_worlds_share_one_text_encoder_which_works_ahead(hub, monkeypatch):
+    first, second = (cw.load_world(name, device="cpu").text_encoder for name in ("longlive", "causvid"))
+    passes = []
+    first._model.register_forward_hook(lambda *_: passes.append(threading.current_thread()))
+    second.encode_ahead(["a  kite", "a gull", "a gull"])
+    wait_until(lambda: len(passes) == 2)
+    for text in ("a kite", "a gull"):
+        second.embed(text)
+    assert len(passes) == 2 and threading.current_thread() not in passes
+
+
+def test_a_cpu_without_bfloat16_gives_the_same_text(files, tmp_path, monkeypatch):
+    rows = []
+    for has in (True, False):
+        monkeypatch.setattr(umt5, "cpu_has_bfloat16", lambda has=has: has)
+        encoder = umt5.Umt5(umt5.Umt5Config(str(shutil.copytree(files / "wan", tmp_path / str(has)))))
+        rows.append(encoder.embed("a kite").float())
+    assert any(isinstance(layer, umt5.WideLinear) for layer in encoder._model.modules())
+    close(*rows, 0.05)
+
+
+@pytest.mark.parametrize("kind", ["local", "light"])
+def test_the_whole_route_in_bfloat16(cli, tmp_path, monkeypatch, kind):
+    in_bfloat16(monkeypatch)
+    name = add_tiny_wan(tmp_path / "files")
+    fit = ("--kind", kind, "--videos", 2, "--steps", 3, "--out", tmp_path / "fit")
+    cli("train", "corrector", "--world", name, "--device", "cpu", *fit)
+    world = cw.load_world(name, device="cpu", corrector=tmp_path / "fit")
+    guidance = preferred_guidance(world)
+    assert world.precision == "bfloat16"
+
+    off, on = cw.Rollout(world), cw.Rollout(world)
+    for prompt in "aab":  # In turns, with one cache at a time, as on a GPU with room for no more.
+        for rollout, guide in ((off, None), (on, guidance)):
+            rollout.step(prompt, guide)
+            rollout.release()
+    assert on.history[1].discrepancy < off.history[1].discrepancy
+
+    cw.Run.save(tmp_path / "run", on)
+    run = cw.Run.load(tmp_path / "run")
+    again = run.rollout(cw.load_world(name, device="cpu", corrector=tmp_path / "fit"))
+    assert torch.equal(again.branch(2).step("b", guidance).latent, on.history[2].latent)
+    assert len(list(run.pictures())) == 9 + 12 + 12
 
 
 def test_longlive_is_the_base_with_its_lora_and_wans_own_text(hub, files):
@@ -151,35 +176,10 @@ def test_a_branch_and_a_start_clip_replay_the_decoder(hub, tmp_path, decoder):
 
 def test_a_corrector_plugs_into_another_generator_of_the_family(cli, hub, tmp_path):
     add_small(cli, "self-forcing")
-    cli(
-        "train",
-        "corrector",
-        "--world",
-        "self-forcing",
-        "--device",
-        "cpu",
-        "--videos",
-        2,
-        "--steps",
-        2,
-        "--out",
-        tmp_path / "fit",
-    )
-    cli(
-        "generate",
-        "--world",
-        "causvid",
-        *SMALL,
-        "--corrector",
-        tmp_path / "fit" / "corrector",
-        "--cgi",
-        "--prompt",
-        "a",
-        "--seconds",
-        2,
-        "--out",
-        tmp_path / "run",
-    )
+    fit = ("--kind", "light", "--videos", 2, "--steps", 2, "--out", tmp_path / "fit")
+    cli("train", "corrector", "--world", "self-forcing", "--device", "cpu", *fit)
+    guided = ("--corrector", tmp_path / "fit" / "corrector", "--cgi", "--prompt", "a", "--seconds", 2)
+    cli("generate", "--world", "causvid", *SMALL, *guided, "--out", tmp_path / "run")
     assert cw.Run.load(tmp_path / "run").discrepancies[1] > 0
 
 

@@ -1,7 +1,7 @@
 """What a pass attends to besides itself. Keys and values are [batch, tokens, heads, head_dim]."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -49,6 +49,8 @@ class RollingCache:
         self.capacity = buffers[0][0].shape[1]
         self.cursor = self.filled = 0
         self.graphs = Graphs()  # They hold the buffers' addresses, and so must end with them.
+        self.times: dict[float, Any] = {}
+        """Embedded timesteps. Like the keys, they hold only for the weights that they were made with."""
 
     def join(self, layer: int, k: Tensor, v: Tensor) -> KV:
         keys, values = self.buffers[layer]

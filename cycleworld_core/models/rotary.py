@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-Rotation = Tensor  # cosines and sines: [tokens, 1, 1, head_dim / 2, 2]
+Rotation = Tensor  # cosines and sines: [tokens, 1, head_dim / 2, 2]
 
 
 def rotation(head_dim: int, start: int, grid: tuple[int, int, int], device: torch.device) -> Rotation:
@@ -22,7 +22,7 @@ def _rotation(head_dim: int, start: int, grid: tuple[int, int, int], device: tor
         turn = torch.stack([angle.cos(), angle.sin()], -1).float().to(device, non_blocking=device.type == "cuda")
         along = [size if i == axis else 1 for i, size in enumerate(grid)]
         runs.append(turn.view(*along, n // 2, 2).expand(*grid, -1, 2))
-    return torch.cat(runs, -2).view(-1, 1, 1, head_dim // 2, 2)
+    return torch.cat(runs, -2).view(-1, 1, head_dim // 2, 2)
 
 
 # Made outside inference mode, so that guidance can use what another caller left here.
@@ -30,8 +30,8 @@ cached_rotation = lru_cache(maxsize=8)(torch.inference_mode(False)(_rotation))
 
 
 def rotate(x: Tensor, by: Rotation) -> Tensor:
-    """Turn each adjacent pair of channels of x [batch, tokens, 2, heads, head_dim], read as a complex number."""
-    pairs = x.float().unflatten(-1, (-1, 2))
+    """Turn each adjacent pair of channels of x [batch, tokens, heads, head_dim], read as a complex number."""
+    pairs = x.float().view(*x.shape[:-1], -1, 2)
     if torch.compiler.is_compiling():  # The compiler has no complex numbers.
         (a, b), (cos, sin) = pairs.unbind(-1), by.unbind(-1)
         turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1)

@@ -4,12 +4,11 @@ Latents are [batch, frames, channels, height, width]. Timesteps are one number o
 """
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,11 +18,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from cycleworld_core.errors import require
-from cycleworld_core.models.block import CausalBlock, modulate
+from cycleworld_core.models.block import CausalBlock, Modulation, modulate
 from cycleworld_core.models.cache import KV, Past, Prefix, RollingCache
 from cycleworld_core.models.rotary import Rotation, rotation
 
 Time = Tensor | float
+SMALL = 1_000_000  # numbers in a pass's activations
 
 
 @dataclass(frozen=True)
@@ -66,13 +66,23 @@ class Text(NamedTuple):
     bias: Tensor | None
 
 
+class Embedded(NamedTuple):
+    """A timestep as the network reads it."""
+
+    head: Modulation
+    blocks: Sequence[Modulation]
+
+
 class CausalWan(nn.Module):
+    """It keeps nothing that is derived from its weights, so they can be trained, loaded or adapted at any time."""
+
     recompute = False
     """Save memory in backward passes by computing each block's activations again."""
+    recompute_above = math.inf
+    """A pass over more tokens than this, in all batch rows together, does so too."""
     compiled = False
     graphed = False
-    """Replay denoising passes as CUDA graphs."""
-    _times: dict[float, tuple[Tensor, Tensor]] | None = None
+    """Replay passes over a cache as CUDA graphs."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -95,13 +105,9 @@ class CausalWan(nn.Module):
 
     def forward(self, x: Tensor, t: Time, text: Text, start: int = 0, past: Past | None = None) -> Tensor:
         """The network's raw output for frames that begin at index `start`. With no past it is Wan itself."""
-        h, e, time, angles = self._embed(x, t, start)
-        if self.graphed and isinstance(past, RollingCache) and not torch.is_grad_enabled():
-            h = self._replay(h, time, angles, text, past)
-        else:
-            h = self._blocks(h, time, angles, text, past or Prefix())
-        shift, scale = (self.scale_shift_table + e[:, None]).chunk(2, 1)
-        out = self.proj_out(modulate(h, shift, 1 + scale, self.config.eps)).to(x.dtype)
+        (h, angles), time = self._embed(x, start), self._time(t, past)
+        h = self._blocks(h, time.blocks, angles, text, past or Prefix())
+        out = self.proj_out(modulate(h, *time.head, self.config.eps)).to(x.dtype)
         p = self.config.patch
         return rearrange(out, "b (f h w) (p q c) -> b f c (h p) (w q)", f=x.shape[1], h=x.shape[3] // p, p=p, q=p)
 
@@ -114,15 +120,12 @@ class CausalWan(nn.Module):
 
     def remember(self, x: Tensor, t: Time, text: Text, start: int = 0, past: Past | None = None) -> Past:
         """The context pass: `past` with x's keys and values added. It stops once the last block's are known."""
-        h, _, time, angles = self._embed(x, t, start)
-        past, layers = past or Prefix(), []
-        for i, block in enumerate(self.blocks):
-            if i + 1 < len(self.blocks):
-                h, kv = self._run(i, h, time, angles, text, past)
-            else:
-                kv = past.join(i, *block.keys(h, time, angles))
-            layers.append(kv)
-        return past.extended(layers, x.shape[1])
+        with outside_inference_mode():
+            (h, angles), time, past = self._embed(x, start), self._time(t, past), past or Prefix()
+            seen: list[KV] = []
+            h = self._blocks(h, time.blocks[:-1], angles, text, past, seen)
+            _, k, v = self.blocks[-1].project(h, time.blocks[-1][:2], angles)
+            return past.extended([*seen, past.join(len(self.blocks) - 1, k, v)], x.shape[1])
 
     def read(self, embedding: Tensor) -> Text:
         """Turn text-encoder rows [batch, length, text_dim] into each block's keys and values.
@@ -135,14 +138,15 @@ class CausalWan(nn.Module):
             length <= c.text_len and width == c.text_dim,
             f"An embedding must have at most {c.text_len} rows of {c.text_dim} numbers, not {length} of {width}.",
         )
-        embedding, bias = embedding.to(self.proj_out.weight), None
-        if self.compiled or self.graphed:  # One shape serves every prompt.
-            embedding = F.pad(embedding, (0, 0, 0, c.text_len - length))
-        elif length < c.text_len:
-            bias = F.pad(embedding.new_zeros(1, length), (0, 1), value=math.log(c.text_len - length))
-            embedding = F.pad(embedding, (0, 0, 0, 1))
-        text = self.condition_embedder.text_embedder(embedding)
-        return Text([block.text_keys(text) for block in self.blocks], bias)
+        with outside_inference_mode():
+            embedding, bias = embedding.to(self.proj_out.weight), None
+            if self.compiled or self.graphed:  # One shape serves every prompt.
+                embedding = F.pad(embedding, (0, 0, 0, c.text_len - length))
+            elif length < c.text_len:
+                bias = F.pad(embedding.new_zeros(1, length), (0, 1), value=math.log(c.text_len - length))
+                embedding = F.pad(embedding, (0, 0, 0, 1))
+            text = self.condition_embedder.text_embedder(embedding)
+            return Text([block.text_keys(text) for block in self.blocks], bias)
 
     def new_cache(self, batch: int, size: Sequence[int], context_frames: int, sink_frames: int) -> RollingCache:
         """An empty cache for latents of this (height, width)."""
@@ -150,63 +154,79 @@ class CausalWan(nn.Module):
         tokens = math.prod(size) // c.patch**2
         shape, weight = (batch, context_frames * tokens, c.num_heads, self.head_dim), self.proj_out.weight
         zeros = partial(torch.zeros, shape, dtype=weight.dtype, device=weight.device)
-        return RollingCache([(zeros(), zeros()) for _ in self.blocks], tokens, sink_frames)
+        with outside_inference_mode():
+            return RollingCache([(zeros(), zeros()) for _ in self.blocks], tokens, sink_frames)
 
     def fuse(self) -> None:
-        """For weights that will not change: fuse the projections, and embed each timestep only once."""
-        self._times = {}
-        for block in self.blocks:
-            block.fuse()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._times = None
-        return super()._apply(fn, recurse)
+        pass
 
     @property
     def head_dim(self) -> int:
         return self.config.dim // self.config.num_heads
 
-    def _blocks(self, h: Tensor, time: Tensor, angles: Rotation, text: Text, past: Past) -> Tensor:
-        for i in range(len(self.blocks)):
-            h, _ = self._run(i, h, time, angles, text, past)
+    def _blocks(
+        self,
+        h: Tensor,
+        modulations: Sequence[Modulation],
+        angles: Rotation,
+        text: Text,
+        past: Past,
+        seen: list[KV] | None = None,
+    ) -> Tensor:
+        """Run as many blocks as there are modulations. Each adds the keys and values that it saw to `seen`."""
+        gradient = torch.is_grad_enabled()
+        recompute = gradient and (self.recompute or h.shape[0] * h.shape[1] > self.recompute_above)
+        # Autograd's bookkeeping is a tenth of a small pass. Only a cache can do without it: it copies the keys.
+        bare = isinstance(past, RollingCache) and h.numel() < SMALL and not (gradient or self.training or self.compiled)
+        with torch.inference_mode() if bare else nullcontext():
+            for i, (block, modulation) in enumerate(zip(self.blocks, modulations, strict=False)):
+                arguments = (h, modulation, angles, text.layers[i], text.bias, partial(past.join, i))
+                if recompute:
+                    h, kv = checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False)
+                else:
+                    h, kv = block(*arguments)
+                if seen is not None:
+                    seen.append(kv)
         return h
 
-    def _replay(self, h: Tensor, time: Tensor, angles: Rotation, text: Text, cache: RollingCache) -> Tensor:
-        """One graph for each state of the cache's ring serves every timestep, position and prompt."""
-
-        def blocks(x: Sequence[Tensor]) -> Tensor:
-            return self._blocks(x[0], x[1], x[2], Text(list(zip(x[3::2], x[4::2], strict=True)), None), cache)
-
-        return cache.graphs.run((cache.cursor, cache.filled), blocks, [h, time, angles, *chain(*text.layers)])
-
-    def _run(self, i: int, h: Tensor, time: Tensor, angles: Rotation, text: Text, past: Past) -> tuple[Tensor, KV]:
-        arguments = (h, time, angles, text.layers[i], text.bias, partial(past.join, i))
-        if self.recompute and torch.is_grad_enabled():
-            return checkpoint(self.blocks[i], *arguments, use_reentrant=False, preserve_rng_state=False)
-        frozen = self._times is not None and not (self.training or self.compiled or torch.is_grad_enabled())
-        # Autograd's bookkeeping is a tenth of a small pass. Only a cache can do without it: it copies the keys.
-        with torch.inference_mode() if frozen and isinstance(past, RollingCache) else nullcontext():
-            return self.blocks[i](*arguments)
-
-    def _embed(self, x: Tensor, t: Time, start: int) -> tuple[Tensor, Tensor, Tensor, Rotation]:
+    def _embed(self, x: Tensor, start: int) -> tuple[Tensor, Rotation]:
         c, weight = self.config, self.patch_embedding.weight
         # A convolution whose stride is its kernel is a linear layer on patches, and faster as one.
         patches = rearrange(x.to(weight.dtype), "b f c (h p) (w q) -> b f (h w) (c p q)", p=c.patch, q=c.patch)
         h = F.linear(patches, weight.flatten(1), self.patch_embedding.bias)
         if c.learned_positions:
             h = h + self.positions
-        e, time = self._time(t)
         grid = (x.shape[1], x.shape[3] // c.patch, x.shape[4] // c.patch)
-        return h.flatten(1, 2), e, time, rotation(self.head_dim, start, grid, x.device)
+        return h.flatten(1, 2), rotation(self.head_dim, start, grid, x.device)
 
-    def _time(self, t: Time) -> tuple[Tensor, Tensor]:
-        """The head's modulation, and the blocks': a shift, gain and gate for attention, then for the feed-forward."""
+    def _time(self, t: Time, past: Past | None) -> Embedded:
+        if isinstance(t, Tensor) or not isinstance(past, RollingCache) or self.training or torch.is_grad_enabled():
+            return self._embed_time(t)
+        if t not in past.times:
+            past.times[t] = self._embed_time(t)
+        return past.times[t]
+
+    def _embed_time(self, t: Time) -> Embedded:
         embedder, weight = self.condition_embedder, self.proj_out.weight
-        if not isinstance(t, Tensor):
-            known = {} if self._times is None or self.training else self._times
-            if t not in known:
-                known[t] = self._time(torch.full((1,), t, dtype=torch.float32, device=weight.device))
-            return known[t]
-        e = embedder.time_embedder(embedder.timesteps_proj(t).to(weight.dtype))
-        gains = torch.arange(6, device=t.device) % 3 == 1  # Wan's scales, plus 1
-        return e, embedder.time_proj(F.silu(e)).unflatten(1, (6, -1)) + gains[:, None]
+        times = t if isinstance(t, Tensor) else torch.full((1,), t, dtype=torch.float32, device=weight.device)
+        e = embedder.time_embedder(embedder.timesteps_proj(times).to(weight.dtype))
+        gains = torch.arange(6, device=weight.device) % 3 == 1  # Wan's scales, plus 1
+        time = embedder.time_proj(F.silu(e)).unflatten(1, (6, -1)) + gains[:, None]
+        head = self.scale_shift_table + e[:, None] + gains[:2, None]
+
+        def split(table: Tensor) -> Modulation:
+            return table.chunk(table.shape[1], 1) if isinstance(t, Tensor) else table[0].unbind()
+
+        return Embedded(split(head), [split(block.scale_shift_table + time) for block in self.blocks])
+
+
+@contextmanager
+def _ordinary_tensors() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def outside_inference_mode() -> AbstractContextManager[None]:
+    """Guidance differentiates through texts and pasts, which it could not do if they were made in that mode."""
+    inside = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+    return _ordinary_tensors() if inside else nullcontext()

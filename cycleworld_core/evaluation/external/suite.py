@@ -68,7 +68,11 @@ def make_videos(
     changed = [key for key in settings if old["settings"].get(key) != settings[key]]
     if any(old["videos"].get(name, entry) != entry for name, entry in names.items()):
         changed.append("prompts")
-    require(not changed, f"{folder} holds videos made with other {', '.join(changed)}. Choose a new --out.")
+    require(
+        not changed,
+        f"{folder} holds videos made with other {', '.join(changed)}. "
+        "Choose a new --out, or score them as they are with --videos.",
+    )
     together()
     if rank() == 0:
         folder.mkdir(exist_ok=True)

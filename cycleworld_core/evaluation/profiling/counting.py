@@ -1,7 +1,7 @@
 """Work and memory at full size, counted on fake tensors, which have shapes but no data."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,20 +13,12 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 from tqdm.auto import tqdm
 
-from cycleworld_core.cycle.guidance import Guidance
+from cycleworld_core.evaluation.profiling.modes import MODES
 from cycleworld_core.models.rotary import cached_rotation
 from cycleworld_core.models.transformer import TransformerConfig
 from cycleworld_core.sampling.rollout import Rollout
-from cycleworld_core.worlds.acceleration import GIB, networks
-from cycleworld_core.worlds.blank import blank_world
+from cycleworld_core.worlds.acceleration import GIB
 from cycleworld_core.worlds.published import card_like
-
-MODES = {  # guidance, a light corrector, recomputed activations
-    "unguided": (None, True, False),
-    "fast": (Guidance(target="clean"), True, False),
-    "paper": (Guidance(), False, False),
-    "paper-24gb": (Guidance(), False, True),
-}
 
 
 class Memory(TorchDispatchMode):
@@ -53,12 +45,18 @@ class Memory(TorchDispatchMode):
 
 
 class Work(TorchDispatchMode):
-    """Floating-point operations, by PyTorch's formulas. It has none for the CPU's attention."""
+    """Floating-point operations, by the formulas of PyTorch's counter. It has none for the CPU's attention.
+
+    The counter itself raises when `autograd.grad` is taken with respect to a module's input, as guidance does.
+    """
 
     flop = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, op = func(*args, **(kwargs or {})), func.overloadpacket
+        op = func.overloadpacket
+        if op is torch.ops.aten._local_scalar_dense and args[0].dtype == torch.bool:
+            return True  # The worst case: every step is too long, so backtracking takes all its tries.
+        result = func(*args, **(kwargs or {}))
         if op is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
             self.flop += 4 * args[0].numel() * args[1].shape[-2]
         elif op is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward:  # 2.5 forward passes
@@ -79,13 +77,11 @@ def faked() -> Iterator[Memory]:
         cached_rotation.cache_clear()
 
 
-def count_mode(mode: str, config: TransformerConfig = TransformerConfig()) -> dict[str, float]:
+def count_mode(name: str, config: TransformerConfig = TransformerConfig()) -> dict[str, float]:
     """One LongLive chunk at 832x480 with a full context. The peak also covers a switch, D and decoding."""
-    guidance, light, recompute = MODES[mode]
+    mode = MODES[name]
     with faked() as memory, torch.no_grad():
-        world = blank_world("longlive", torch.device("cpu"), torch.bfloat16, light, config)
-        for network in networks(world):
-            network.recompute = recompute
+        world = mode.world("longlive", torch.device("cpu"), torch.bfloat16, config)
         first, second = world.card.examples
         rollout, chunk = Rollout(world), Rollout(world).denoise(first, last_step=1)
         for index in range(5):
@@ -93,19 +89,21 @@ def count_mode(mode: str, config: TransformerConfig = TransformerConfig()) -> di
             rollout.commit(replace(chunk, index=index))
         rollout.reverse(chunk.prompts)  # Text is read once per prompt, not per chunk.
         with Work() as work:
-            chunk = rollout.denoise(first, guidance)
+            chunk = rollout.denoise(first, mode.guidance)
         with Work() as monitoring:
             rollout.measure(chunk.prompts, "monitor")(chunk.latent)
         with Work() as decoding:
             world.codec.frames(chunk.latent, world.card.size, {})
         rollout.commit(replace(chunk, dropped=0))
         rollout.prepare(second)
-    counters = {"tflop_per_chunk": work, "tflop_discrepancy": monitoring, "tflop_decoding": decoding}
+    chunk_flop = work.flop + (monitoring.flop if mode.monitor else 0)
     return {
-        **{name: round(c.flop / 1e12, 3) for name, c in counters.items()},
+        "tflop_per_chunk": round(chunk_flop / 1e12, 3),
+        "tflop_discrepancy": round(monitoring.flop / 1e12, 3),
+        "tflop_decoding": round(decoding.flop / 1e12, 3),
         "peak_gib": round(memory.peak / GIB, 2),
     }
 
 
-def count_modes() -> dict[str, dict[str, float]]:
-    return {mode: count_mode(mode) for mode in tqdm(MODES, leave=False, unit="mode")}
+def count_modes(names: Iterable[str] = MODES) -> dict[str, dict[str, float]]:
+    return {name: count_mode(name) for name in tqdm(names, leave=False, unit="mode")}

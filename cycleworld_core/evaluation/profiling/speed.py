@@ -1,10 +1,11 @@
-"""Timing each stage of generation."""
+"""Timing generation: stage by stage, and in whole chunks."""
 
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,12 +19,55 @@ from cycleworld_core.io.video import VideoWriter
 from cycleworld_core.models.world import World
 from cycleworld_core.sampling.rollout import Rollout
 
-MODES = {
+TOTALS = {
     "unguided": ("context pass", "denoising", "decoding"),
     "unguided, as in the app": ("context pass", "denoising", "decoding", "discrepancy", "video encoding"),
     "guided": ("context pass", "guided denoising", "decoding"),
     "guided, as in the app": ("context pass", "guided denoising", "decoding", "discrepancy", "video encoding"),
 }
+
+
+def now(device: torch.device) -> float:
+    """The time once the device has finished its work."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def hardware(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
+
+
+def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s of large matrix products, kept up for a second, since a GPU at its power limit slows down."""
+    n, seconds = 2048 if device.type == "cpu" else 8192, []
+    a, b = torch.randn(2, n, n, device=device, dtype=dtype)
+    while sum(seconds) < 1 or len(seconds) < 3:
+        began = now(device)
+        for _ in range(4):
+            torch.mm(a, b)
+        seconds.append(now(device) - began)
+    return 4 * 2 * n**3 / statistics.median(seconds)
+
+
+def time_chunks(world: World, guidance: Guide | None, chunks: int = 20, monitor: bool = False) -> dict[str, Cell]:
+    """Whole chunks, from the prompt to pictures on the CPU, once the context is full and the kernels are warm."""
+    require_number("chunks", chunks, 1, 100_000, whole=True)
+    sampler, prompt, cuda = world.card.sampler, world.card.examples[0], world.device.type == "cuda"
+    rollout = Rollout(world, monitor=monitor)
+    if cuda:
+        torch.cuda.reset_peak_memory_stats(world.device)
+    for _ in range(sampler.context_frames // sampler.chunk_frames):
+        rollout.step(prompt)
+    rollout.step(prompt, guidance)
+    seconds = [rollout.step(prompt, guidance).compute_seconds for _ in trange(chunks, leave=False, unit="chunk")]
+    median = statistics.median(seconds)
+    return {
+        "ms": 1000 * median,
+        "slowest_ms": 1000 * max(seconds),
+        "fps": world.chunk_pictures / median,
+        "peak_gib": torch.cuda.max_memory_allocated(world.device) / 2**30 if cuda else None,
+    }
 
 
 @torch.no_grad()
@@ -34,11 +78,9 @@ def time_stages(world: World, guidance: Guide | None, chunks: int = 20) -> Repor
 
     @contextmanager
     def timed(stage: str) -> Iterator[None]:
-        began = time.perf_counter()
+        began = now(world.device)
         yield
-        if world.device.type != "cpu":
-            torch.accelerator.synchronize(world.device)
-        seconds[stage].append(time.perf_counter() - began)
+        seconds[stage].append(now(world.device) - began)
 
     sampler, (first, *others) = world.card.sampler, world.card.examples
     rollout, warm = Rollout(world), sampler.context_frames // sampler.chunk_frames + 1
@@ -67,7 +109,8 @@ def time_stages(world: World, guidance: Guide | None, chunks: int = 20) -> Repor
                 with timed("video encoding"):
                     video.write(frames)
             rollout.commit(chunk)
-    for prompt in ([*others, first] * 3)[: 3 * bool(others)]:
+    switches = islice(cycle([*others, first]), 3) if others else ()
+    for prompt in switches:
         with timed("text"):
             world.text_encoder.embed(world.text_encoder.read(prompt, False).text)
         with timed("switch"):
@@ -77,16 +120,11 @@ def time_stages(world: World, guidance: Guide | None, chunks: int = 20) -> Repor
     median = {stage: statistics.median(times) for stage, times in seconds.items()}
     median["text"] = seconds["text"][0] if others else 0  # Later ones may come from a cache.
     rows: dict[str, dict[str, Cell]] = {stage: {"ms": 1000 * value} for stage, value in median.items()}
-    for mode, stages in MODES.items():
+    for mode, stages in TOTALS.items():
         if stages[1] in median:
             total = sum(median.get(stage, 0) for stage in stages)
             speed = world.chunk_seconds / total
             counts = " + ".join(stage for stage in stages if stage in median)
             rows[mode] = {"ms": 1000 * total, "fps": speed * world.card.fps, "times_real_time": speed, "counts": counts}
-    hardware = (
-        torch.cuda.get_device_name(world.device)
-        if world.device.type == "cuda"
-        else f"{torch.get_num_threads()} threads"
-    )
-    settings = {**world_settings(world, guidance), "hardware": hardware, "precision": world.precision, "chunks": chunks}
-    return Report("Time per chunk", settings, rows)
+    machine = {"hardware": hardware(world.device), "precision": world.precision, "chunks": chunks}
+    return Report("Time per chunk", world_settings(world, guidance) | machine, rows)

@@ -57,7 +57,7 @@ def test_any_prompts_give_safe_distinct_names(prompts):
 
 @pytest.fixture
 def suite(tmp_path):
-    (tmp_path / "prompts.txt").write_text("a red ball\nA red ball\na blue ball: gravity pulls up?\n")
+    (tmp_path / "prompts.txt").write_text("a red ball\nA red ball\na blue ball, gravity pulls up\n")
     return "--prompts", tmp_path / "prompts.txt", "--out", tmp_path / "out"
 
 

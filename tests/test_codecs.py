@@ -4,10 +4,16 @@ import zlib
 import numpy as np
 import pytest
 import torch
+from diffusers import AutoencoderKL
 
-from cycleworld_core.models.plain_codecs import PatchCodec, PatchCodecConfig
+from cycleworld_core.domains.custom.codecs import encoded, psnr, unfitted_codec
+from cycleworld_core.domains.custom.datasets import read_dataset
+from cycleworld_core.errors import Refusal
+from cycleworld_core.models.codec import Codec
+from cycleworld_core.models.plain_codecs import PatchCodec, PatchCodecConfig, PictureCodec, PictureCodecConfig
 from cycleworld_core.models.taehv import Taehv, TaehvConfig
 from cycleworld_core.models.wan_vae import WanVae, WanVaeConfig
+from cycleworld_core.worlds.parts import load_part, save_part
 from support import REFERENCE, TINY_VAE, close, reference_tensors
 
 
@@ -63,3 +69,39 @@ def test_the_patch_codec_restores_video_of_low_rank():
     codec = PatchCodec(PatchCodecConfig())
     codec.fit(flat.split(1))
     close(codec.decode(codec.encode(flat), (32, 32), {}), flat, 1e-3)
+
+
+def test_the_picture_codec_restores_mixtures_of_a_few_pictures():
+    torch.manual_seed(0)
+    mixtures = (torch.rand(2, 8, 3) @ torch.rand(3, 3 * 16 * 32)).view(2, 8, 3, 16, 32)
+    codec = PictureCodec(PictureCodecConfig(3, (32, 16)))
+    codec.fit(mixtures[:1].split(4, 1))
+    close(codec.decode(codec.encode(mixtures[1:]), (32, 16), {}), mixtures[1:], 1e-3)
+
+
+def test_a_long_clip_is_encoded_in_blocks_as_it_would_be_at_once(taehv):
+    pictures = np.random.default_rng(0).integers(255, size=(141, 16, 16, 3), dtype=np.uint8)
+    whole = taehv.encode(torch.tensor(pictures)[None].movedim(-1, -3) / 255)[0]
+    close(torch.cat(list(encoded(taehv, pictures, "cpu"))), whole[:35])
+
+
+@torch.no_grad()
+def test_a_diffusers_vae_is_chosen_by_its_folder_and_codes_as_diffusers_does(tmp_path):
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    vae = AutoencoderKL(**blocks, block_out_channels=(4, 4), norm_num_groups=2, scaling_factor=3.0, shift_factor=0.5)
+    vae.save_pretrained(tmp_path / "model" / "vae")
+    np.save(tmp_path / "clip.npy", np.zeros((24, 16, 16, 3), np.uint8))
+    data = read_dataset(tmp_path / "clip.npy")
+    save_part(unfitted_codec(str(tmp_path / "model"), data), tmp_path / "codec")
+    codec, pictures = load_part(tmp_path / "codec", Codec), torch.rand(1, 8, 3, 16, 16)
+    latents, theirs = codec.encode(pictures), vae.encode(2 * pictures[0] - 1).latent_dist.mean
+    assert latents.shape[2:] == codec.latent_shape((16, 16))
+    close(latents[0, 1, 4:8], 3 * (theirs[5] - 0.5))
+    close(codec.decode(latents, (16, 16), {})[0], vae.decode(theirs).sample.clamp(-1, 1) / 2 + 0.5)
+    with pytest.raises(Refusal, match="--codec must be"):
+        unfitted_codec("the best", data)
+
+
+def test_an_error_of_one_level_is_48_db():
+    assert psnr([(np.zeros(9, np.uint8), np.ones(9, np.uint8))]) == pytest.approx(48.13, abs=0.01)

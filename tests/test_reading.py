@@ -183,7 +183,9 @@ def lerobot(root, camera):
         "action": [np.float32([n, -n]) for n in numbers],
     }
     episodes = {"episode_index": [0, 1], "length": [25, 30], "tasks": [["lift it"], ["drop it"]]}
-    episodes |= {f"{part}/{n}_index": 0 for part in ("data", "videos/observation.images.top") for n in ("chunk", "file")}
+    episodes |= {
+        f"{part}/{n}_index": 0 for part in ("data", "videos/observation.images.top") for n in ("chunk", "file")
+    }
     episodes["videos/observation.images.top/from_timestamp"] = [0.0, 25 / 30]
     if camera == "video":
         clip(root / "videos/observation.images.top/chunk-000/file-000.mp4", 4 * numbers, rate=30)

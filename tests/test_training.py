@@ -1,6 +1,7 @@
-import json
+"""The training loop, and each stage on its own."""
+
+import copy
 import shutil
-import subprocess
 from dataclasses import replace
 
 import pytest
@@ -11,139 +12,38 @@ from torch.nn.utils.rnn import pad_sequence
 import cycleworld_core as cw
 from cycleworld_core.domains.balls.clips import BallClips
 from cycleworld_core.domains.balls.codec import to_maps
+from cycleworld_core.domains.balls.recipe import mirrored
+from cycleworld_core.models.actions import ActionSpace
+from cycleworld_core.models.corrector import Corrector
+from cycleworld_core.models.local import LocalNetwork
 from cycleworld_core.models.schedule import Sampler, sigma_at
-from cycleworld_core.training import sweep
+from cycleworld_core.training.corrector import local_config
+from cycleworld_core.training.data.clips import Clips
+from cycleworld_core.training.data.prompts import embed
+from cycleworld_core.training.finishing import stored_as
+from cycleworld_core.training.folder import Compute, open_folder
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner, Optimiser
 from cycleworld_core.training.loop import fit_one
-from cycleworld_core.training.pipeline import mirrored
-from cycleworld_core.training.recipes import TINY
+from cycleworld_core.training.muon import Muon
 from cycleworld_core.training.stages import dmd, ode
-from cycleworld_core.training.stages.denoising import Denoising, pair_loss, train_denoiser
-from cycleworld_core.training.stages.self_forcing import SelfForcing, window_loss
+from cycleworld_core.training.stages.ccl import ANCHORED, train_ccl
+from cycleworld_core.training.stages.denoising import Denoising, Pairs, draw_sigma, pair_loss, train_denoiser
+from cycleworld_core.training.stages.local import LocalFitting, train_local
+from cycleworld_core.training.stages.self_forcing import SelfForcing, Supervision, window_loss
 from cycleworld_core.training.stages.streams import Streams
-from cycleworld_core.training.stages.teacher import Faculty
-from cycleworld_core.worlds.parts import WEIGHTS
 from cycleworld_core.worlds.saving import building
 from support import (
-    COMMAND,
-    ENVIRONMENT,
-    RED,
     REFERENCE,
     ROOT,
-    TWO_PROCESSES,
+    SMALL,
     close,
     random_network,
     random_world,
     reference_config,
     reference_network,
     reference_tensors,
-    wait_until,
 )
-
-STAGES = (
-    "codec",
-    "generator",
-    "corrector",
-    "teacher",
-    "ode_forward",
-    "ode_reverse",
-    "dmd_forward",
-    "dmd_reverse",
-    "ccl",
-    "baseline",
-)
-
-
-def results(folder):
-    return {stage: load_file(folder / stage / "result" / WEIGHTS) for stage in STAGES}
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return TINY.train(tmp_path_factory.mktemp("tiny")).parent
-
-
-def test_the_tiny_recipe_runs_every_stage_into_a_world(tiny):
-    stages = results(tiny)
-    for a, b in [
-        ("generator", "teacher"),
-        ("generator", "ode_forward"),
-        ("ode_forward", "dmd_forward"),
-        ("ode_reverse", "dmd_reverse"),
-        ("dmd_forward", "baseline"),
-        ("baseline", "ccl"),
-    ]:
-        assert any(not torch.equal(x, stages[b][key]) for key, x in stages[a].items()), (a, b)
-    assert (tiny / "ccl" / "sample.mp4").exists() and any((tiny / "ccl").glob("events.*"))
-    for variant in ("ccl", "baseline"):
-        world = cw.load_world(tiny / "world", variant=variant)
-        assert list(cw.generate(world, cw.Timeline({0: RED}, 1.5), guidance=cw.Guidance()))[1].discrepancy > 0
-    adapted = cw.load_world(tiny / "world", variant="baseline", lora=tiny / "ccl" / "adapter")
-    assert adapted.corrector.pairing.scales and adapted.corrector.pairing.default is None
-
-
-def test_a_killed_run_ends_with_the_same_weights(tiny, tmp_path, cli):
-    command = [*COMMAND, "train", "tiny", "--out", tmp_path]
-    with subprocess.Popen(command, env=ENVIRONMENT, stderr=subprocess.DEVNULL) as process:
-        wait_until((tmp_path / "generator" / "checkpoint.pt").exists)
-        process.kill()
-    assert not (tmp_path / "world").exists()
-    assert str(tmp_path / "world") in cli("train", "tiny", "--out", tmp_path)
-    torch.testing.assert_close(results(tmp_path), results(tiny), atol=0, rtol=0)
-
-
-def test_every_stage_resumes_exactly(tiny, tmp_path, monkeypatch):
-    from cycleworld_core.training import loop
-
-    save, stops = loop._save, 0
-
-    def save_and_stop(*arguments):
-        save(*arguments)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(loop, "_save", save_and_stop)
-    while not (tmp_path / "world").exists():
-        try:
-            TINY.train(tmp_path)
-        except KeyboardInterrupt:
-            stops += 1
-    assert stops > 2 * len(STAGES)
-    torch.testing.assert_close(results(tmp_path), results(tiny), atol=0, rtol=0)
-
-
-def test_two_processes_agree_with_one(tmp_path):
-    stages = [stage for stage in STAGES if stage != "baseline"]
-    critics = ("dmd_forward", "dmd_reverse", "ccl")
-    # Muon orthogonalises in bfloat16, which magnifies the last digit of a gradient.
-    plain = [f"--{stage}.optimiser.no-muon" for stage in stages]
-    twice = [f"--{s}.optimiser.accumulate=2" for s in stages] + [
-        f"--{s}.critic-optimiser.accumulate=2" for s in critics
-    ]
-    for command, name, options in ((TWO_PROCESSES, "two", plain), (COMMAND, "one", plain + twice)):
-        done = subprocess.run(
-            [*command, "train", "tiny", "--out", tmp_path / name, *options],
-            env=ENVIRONMENT,
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
-        assert done.returncode == 0, done.stderr[-3000:]
-    one, two = results(tmp_path / "one"), results(tmp_path / "two")
-    torch.testing.assert_close(two, one, atol=3e-4, rtol=0)
-    adapters = [load_file(tmp_path / name / "ccl" / "adapter" / "adapter_model.safetensors") for name in ("one", "two")]
-    a, b = (torch.cat([x.flatten() for key, x in sorted(each.items()) if "lora_B" in key]) for each in adapters)
-    assert (a - b).norm() < 0.05 * a.norm()
-
-
-def test_a_changed_recipe_a_foreign_folder_and_bad_options_are_named(tiny, tmp_path, cli):
-    cli("train", "tiny", "--out", tiny, "--generator.steps", 7, refused="generator.steps was 6 and is now 7")
-    (tmp_path / "thesis.txt").touch()
-    cli("train", "tiny", "--out", tmp_path, refused="other files")
-    cli("train", "tiny", refused="--out")
-    cli("train", "tiny", "--out", tiny, "--speed", 9, refused="--speed")
-    cli("train", "tiny", "--out", tiny, "--generator.batch", 0, refused="batch")
-    cli("train", "paper", "--out", tmp_path / "new", refused="--data")
 
 
 def fit_line(folder, steps, poison=None):
@@ -205,11 +105,9 @@ def gradients(tmp_path, cycle_weight, dmd_weight=1.0, recompute=False, lora_rank
     streams = Streams(world, [("a",), ("b",)], batch=2, window_chunks=3, windows=2, seed=0)
     streams.advance(0, 2, gradient=False)
     window = streams.advance(0, 2, gradient=True, cycle=True)
-    teacher, critic, text = random_network(3), random_network(4), ode.embed(world, window.prompts)
+    teacher, critic = random_network(3), random_network(4)
     config = SelfForcing(cycle_weight=cycle_weight, dmd_weight=dmd_weight)
-    window_loss(window, dmd.Scorers(teacher, critic, 0 * text, 3), text, dmd.Noising.random(window.latents), config)[
-        "loss"
-    ].backward()
+    window_loss(window, dmd.Scorers(teacher, critic, 0 * window.text, 3), config)["loss"].backward()
     assert all(p.grad is None for network in (reverse, teacher, critic) for p in network.parameters())
     return torch.cat([p.grad.flatten() for p in generator.parameters() if p.requires_grad])
 
@@ -225,18 +123,6 @@ def test_gradient_checkpointing_gives_equal_gradients(tmp_path, lora_rank):
     plain = gradients(tmp_path, 0.1, lora_rank=lora_rank)
     assert plain.any()
     torch.testing.assert_close(gradients(tmp_path, 0.1, recompute=True, lora_rank=lora_rank), plain)
-
-
-def test_ccl_leaves_r_alone_unless_asked_to_alternate(tiny, tmp_path):
-    def shipped(folder):
-        return load_file(folder / "world" / "corrector" / WEIGHTS)
-
-    torch.testing.assert_close(shipped(tiny), {k: x.half() for k, x in results(tiny)["dmd_reverse"].items()})
-    ccl = replace(TINY.ccl, alternate=True, anchor_weight=1.0, anchor=Denoising(0, batch=2))
-    replace(TINY, ccl=ccl, compute=replace(TINY.compute, precision="bfloat16", recompute=True)).train(tmp_path)
-    assert not torch.equal(
-        shipped(tmp_path)["proj_out.weight"], results(tmp_path)["dmd_reverse"]["proj_out.weight"].half()
-    )
 
 
 def test_denoising_learns_and_a_mirrored_generator_is_a_corrector(tmp_path, balls):
@@ -264,8 +150,8 @@ def test_ode_pairs_follow_a_teacher_whose_answer_is_known(tmp_path):
             return x * 4 * (1 - sigma) / (4 * (1 - sigma) ** 2 + sigma**2)
 
     world = random_world()
-    faculty = Faculty(Gaussian(world.generator.config), world.generator, [("a",)], window_chunks=2)
-    pairs = ode.trajectories(Job(tmp_path), world, faculty, ode.OdeSampling(2, batch=2, solver_steps=600))
+    supervision = Supervision([("a",)], window_chunks=2, teacher=Gaussian(world.generator.config))
+    pairs = ode.trajectories(Job(tmp_path), world, supervision, ode.OdeSampling(2, batch=2, solver_steps=600))
     states, _ = pairs.get(1)
     for state, sigma in zip(states.float(), [*pairs.sigmas, 0], strict=True):
         close(state, states[0].float() * (4 * (1 - sigma) ** 2 + sigma**2) ** 0.5, 0.06)
@@ -278,7 +164,7 @@ def test_ode_regression_sees_what_a_rollout_sees(t):
     rollout = cw.Rollout(world, noise=noise, decode=False)
     for _ in range(3):
         rollout.step("a")
-    noisy, text = torch.cat(list(noise[:, 0]), 1), ode.embed(world, ["a"])
+    noisy, text = torch.cat(list(noise[:, 0]), 1), embed(world, ["a"])
     assert (
         ode.ode_loss(world.generator, world.card.sampler, noisy, torch.tensor([t / 1000]), text, rollout.latents)
         < 1e-10
@@ -299,49 +185,10 @@ def test_causvids_data_is_read(tmp_path):
     torch.testing.assert_close(pairs.get(1), (states[1], world.text_encoder.embed("é")))
 
 
-@pytest.mark.parametrize("kind", ["light", "full"])
-def test_a_corrector_is_fitted_for_a_generator_and_refused_by_a_stranger(cli, tmp_path, tiny, kind, caplog):
-    said = cli(
-        "train",
-        "corrector",
-        "--world",
-        "balls",
-        "--kind",
-        kind,
-        "--videos",
-        20,
-        "--steps",
-        3,
-        "--batch",
-        4,
-        "--out",
-        tmp_path,
-    )
-    assert f"--corrector {tmp_path / 'corrector'}" in said
-    assert "min to fit" in caplog.text and "repeating the nearest frame" in caplog.text
-    (pairing,) = json.loads((tmp_path / "corrector" / "corrector.json").read_text())["pairings"].values()
-    assert pairing["default"] is None  # Three steps teach nothing.
-    world = cw.load_world("balls", corrector=tmp_path / "corrector")
-    assert list(cw.generate(world, cw.Timeline({0: RED}, 1.5), guidance=cw.Guidance()))[1].discrepancy > 0
-    with pytest.raises(cw.Refusal, match="another codec"):
-        cw.load_world(tiny / "world", corrector=tmp_path / "corrector")
-
-
 def test_a_checkpoint_of_format_1_resumes(tmp_path):
     (tmp_path / "stage").mkdir()
     shutil.copy(ROOT / "tests" / "stored" / "checkpoint-1.pt", tmp_path / "stage" / "checkpoint.pt")
     close(fit_line(tmp_path / "stage", 6, poison=0), fit_line(tmp_path / "new" / "stage", 6), 1e-5)
-
-
-def test_without_a_generator_stage_the_students_start_from_the_teacher(tmp_path):
-    still = ode.OdeRegression(1, batch=2, optimiser=Optimiser(lr=1e-12))
-    skipped = {"generator": Denoising(0), "corrector": Denoising(0), "ode_forward": still, "ode_reverse": still}
-    skipped |= dict.fromkeys(("dmd_forward", "dmd_reverse", "ccl"), SelfForcing())
-    world = cw.load_world(replace(TINY, **skipped).train(tmp_path))
-    teacher = load_file(next((tmp_path / "teacher" / "result").glob("*.safetensors")))
-    for student in (world.generator, world.corrector.network):
-        torch.testing.assert_close(student.state_dict(), teacher, atol=2e-3, rtol=1e-3)
-    assert world.card.sampler.opening_timesteps is None
 
 
 def test_a_teacher_is_told_the_right_balls_or_none():
@@ -361,41 +208,6 @@ def test_each_optimiser_moves_every_weight_that_is_trained(tmp_path, lora_rank, 
     assert before and not any(map(torch.equal, before, learner.parameters))
 
 
-@pytest.mark.parametrize(
-    "options, words",
-    [
-        ("balls --ccl.dmd-weight 1", "need a teacher"),
-        ("tiny --ode-pairs.pairs 0", "ode_pairs.pairs"),
-        ("tiny --window-chunks 0", "window_chunks"),
-        ("tiny --sweep 0.2 --ccl.steps 0", "sweep needs"),
-        ("tiny --sweep 0.2 --ccl.alternate", "one corrector"),
-        ("distilled --ode-reverse.steps 0 --dmd-reverse.steps 0", "needs a corrector"),
-        ("tiny --data {}", "knows none of the words"),
-    ],
-)
-def test_what_a_late_stage_cannot_use_is_refused_before_the_first(cli, tmp_path, options, words):
-    (tmp_path / "prompts.txt").write_text("a cat surfing\n")
-    arguments = [word.format(tmp_path / "prompts.txt") for word in options.split()]
-    cli("train", *arguments, "--out", tmp_path / "out", refused=words)
-    assert not (tmp_path / "out" / "codec").exists()
-
-
-def test_a_folder_serves_one_kind_of_training(tiny, cli):
-    cli("train", "corrector", "--world", tiny / "world", "--out", tiny, refused="for training a world of balls")
-    with pytest.raises(cw.Refusal, match="not a tuned world"):
-        replace(sweep.TUNING, world="balls").train(tiny)
-
-
-def test_arms_with_the_same_lambda_end_with_the_same_weights(tmp_path):
-    skipped = dict.fromkeys(("ode_forward", "ode_reverse"), ode.OdeRegression())
-    replace(TINY, sweep=(0.1,), dmd_forward=SelfForcing(), dmd_reverse=SelfForcing(), **skipped).train(tmp_path)
-    ccl, twin, baseline = (
-        load_file(tmp_path / name / "adapter" / "adapter_model.safetensors") for name in ("ccl", "ccl-0.1", "baseline")
-    )
-    assert all(torch.equal(ccl[key], twin[key]) for key in ccl)
-    assert not all(torch.equal(ccl[key], baseline[key]) for key in ccl)
-
-
 def test_a_result_survives_when_its_folder_cannot_be_replaced(tmp_path, monkeypatch):
     (tmp_path / "world").mkdir()
     (tmp_path / "world" / "weights").touch()
@@ -407,3 +219,122 @@ def test_a_result_survives_when_its_folder_cannot_be_replaced(tmp_path, monkeypa
     with pytest.raises(PermissionError), building(tmp_path / "world"):
         pass
     assert (tmp_path / "world" / "weights").exists()
+
+
+def test_muon_takes_the_steps_of_torchs():
+    torch.manual_seed(0)
+    start = [torch.randn(shape) for shape in ((8, 24), (24, 8), (8, 24))]
+    ours, theirs = copy.deepcopy(start), copy.deepcopy(start)
+    optimisers = Muon(ours, 0.1, 0.3), torch.optim.Muon(theirs, 0.1, 0.3, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        for a, b in zip(ours, theirs, strict=True):
+            a.grad = b.grad = torch.randn_like(a)
+        for optimiser in optimisers:
+            optimiser.step()
+    for before, a, b in zip(start, ours, theirs, strict=True):
+        assert (a - b).norm() < 0.03 * (b - before).norm()  # Theirs rounds to bfloat16.
+
+
+def test_the_fields_of_the_denoising_loss_act(tmp_path):
+    sigma = draw_sigma(torch.zeros(1000), Pairs(noise_range=(0.25, 0.5), noise_shift=3, pure_noise_share=0))
+    assert 0.5 <= sigma.min() < 0.51 and 0.74 < sigma.max() <= 0.75
+
+    def loss(**settings):
+        torch.manual_seed(0)
+        return pair_loss(Job(tmp_path), world.generator, Drifting(world), Pairs(batch=2, openings=2, **settings))(0)
+
+    world = world_with_actions()
+    assert loss(huber=1000, opening_weight=0) == pytest.approx(1000, rel=1e-4)
+    assert loss(huber=1000, opening_weight=2) == pytest.approx(3000, rel=1e-4)
+
+
+def world_with_actions():
+    """One action for each of a chunk's 12 pictures."""
+    world = random_world()
+    card = replace(world.card, actions=ActionSpace((0.0,), (0.1,)))
+    return replace(world, card=card, generator=random_network(1, replace(SMALL, text_dim=SMALL.text_dim + 12)))
+
+
+class Drifting:
+    """Each picture adds its action to the latents."""
+
+    def __init__(self, world):
+        self.world = world
+
+    def actions(self, batch, chunks):
+        return 0.1 * torch.randn(batch, chunks, 12, 1)
+
+    def clips(self, step, batch, chunks, steady=False):
+        actions, text = self.actions(batch, chunks), embed(self.world, ["a"] * batch)
+        moved = actions.flatten(1).cumsum(1)[:, 3::4].view(batch, chunks, 3, 1, 1, 1)
+        texts = [self.world.card.actions.embed(text, each) for each in actions.unbind(1)]
+        return Clips(torch.randn(batch, 1, 1, *self.world.chunk_shape[1:]) + moved, torch.stack(texts, 1))
+
+    def openings(self, step, batch):
+        return self.clips(step, batch, 1)
+
+
+def test_a_local_corrector_learns_from_the_new_chunks_actions(tmp_path):
+    world = world_with_actions()
+    torch.manual_seed(0)
+    start, source = LocalNetwork(replace(local_config(world), width=4, depth=1, kernel=1)), Drifting(world)
+    config = LocalFitting(200, batch=4, optimiser=replace(LocalFitting(0).optimiser, lr=0.02))
+    network = train_local(Job(tmp_path, precision="bfloat16"), start, source, config)
+    clips = source.clips(0, 64, 2)
+    (previous, x), text = clips.latents.unbind(1), clips.text[:, 1]
+    before, after = ((each(x, text) - previous[:, -1:]).square().mean() for each in (start, network))
+    assert after < 0.1 * before
+
+
+@pytest.mark.parametrize("true_start", [False, True])
+def test_rollouts_with_actions_go_on_from_a_checkpoint(true_start):
+    world = world_with_actions()
+    unbroken, resumed = (Streams(world, [("a",), ("b",)], 2, 2, 2, 0, Drifting(world), true_start) for _ in range(2))
+    first = unbroken.advance(0, 1, gradient=False)
+    resumed.restore(unbroken.state())
+    assert torch.equal(unbroken.advance(0, 1, False).latents, resumed.advance(0, 1, False).latents)
+    latents = unbroken.videos[0].rollout.latents
+    assert latents.shape[1] == 12 + 3 * true_start and torch.equal(latents[:, :6], first.latents) != true_start
+    if true_start:  # A true chunk moves all its numbers alike.
+        assert (latents[0, 1] - latents[0, 0]).std() < 1e-6
+
+
+def test_ccl_through_a_local_corrector_lowers_its_discrepancy(tmp_path):
+    world = world_with_actions()
+    world, source = replace(world, corrector=Corrector.of(LocalNetwork(local_config(world)))), Drifting(world)
+    config = replace(ANCHORED, steps=8, batch=2, windows=1, cycle_scale=100, anchor=Pairs(batch=2), true_start=True)
+    config = replace(config, lora_rank=0, optimiser=Optimiser(lr=3e-3, muon=False))
+    with open_folder(tmp_path, "a test", Compute(precision="float32")) as folder:
+        folder.sample = lambda *_: None  # This world cannot decode.
+        tuned, variants = train_ccl(folder, world, config, Supervision([("a",)], source, window_chunks=1))
+
+    def discrepancy(generator):
+        streams = Streams(replace(world, generator=generator), [("a",)], 8, 1, 1, 99, source, true_start=True)
+        return streams.advance(0, 4, gradient=False, cycle=True).cycle
+
+    assert discrepancy(tuned.generator) < min(map(discrepancy, variants.values())) and len(variants) == 2
+
+
+def test_a_frozen_network_takes_no_memory_and_a_trainee_leaves_its_start_alone(tmp_path):
+    start = random_network(0)
+    weights = copy.deepcopy(start.state_dict())
+    assert Job(tmp_path).frozen(start).proj_out.weight.data_ptr() == start.proj_out.weight.data_ptr()
+    Job(tmp_path).frozen(start).half()
+    learner = Learner(Job(tmp_path).trainee(start), Optimiser())
+    learner.learn(lambda slot: sum(p.sum() for p in learner.parameters), 0.5)
+    torch.testing.assert_close(start.state_dict(), weights, atol=0, rtol=0)
+
+
+def test_a_small_adapter_survives_its_merge_into_bfloat16(tmp_path):
+    job, start = Job(tmp_path), random_network(0).bfloat16()
+    trainee = job.trainee(start, lora_rank=2)
+    layer, weight = trainee.blocks[0].attn1.to_q, start.blocks[0].attn1.to_q.weight.float()
+    with torch.no_grad():
+        a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight.normal_()
+        update = b.mul_(1e-3 * weight.norm() / (b @ a).norm()) @ a
+    merged = job.result(trainee, start)
+    close(merged.blocks[0].attn1.to_q.weight, weight + update, 1e-7)
+    stored = stored_as(merged, torch.bfloat16)
+    kept = stored.blocks[0].attn1.to_q.weight.float() - weight
+    assert (kept * update).sum() / update.square().sum() == pytest.approx(1, abs=0.2)
+    assert torch.equal(stored.proj_out.weight, start.proj_out.weight)

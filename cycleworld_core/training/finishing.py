@@ -1,28 +1,31 @@
 """The last step of a recipe: pair each corrector with each generator, and write the world."""
 
-import copy
 import hashlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cycleworld_core.errors import parsed
 from cycleworld_core.evaluation import tuning
 from cycleworld_core.evaluation.trials import Protocol
 from cycleworld_core.io.files import read_json, write_json
 from cycleworld_core.models.corrector import Corrector, Pairing
+from cycleworld_core.models.local import LocalNetwork
 from cycleworld_core.models.transformer import CausalWan
 from cycleworld_core.models.world import World
 from cycleworld_core.processes import rank, together
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.training.folder import FORMAT, TrainingFolder
+from cycleworld_core.training.job import Net, sharing_weights
+from cycleworld_core.worlds.acceleration import accelerate
 from cycleworld_core.worlds.catalogue import CARD
 from cycleworld_core.worlds.loading import load_world, read_card
 from cycleworld_core.worlds.parts import WEIGHTS, read_tensors
+from cycleworld_core.worlds.rounding import rounded
 from cycleworld_core.worlds.saving import building, generator_id, save_corrector, save_world
 
 FINISHED = "finished.json"
@@ -53,7 +56,8 @@ def finish(
     parts |= {name: corrector.network for name, corrector in stored.items()}
 
     def write(partial: Path) -> None:
-        save_world(world, partial, dtype, variants)
+        generators = {name: stored_as(generator, dtype) for name, generator in variants.items()}
+        save_world(replace(world, generator=stored_as(world.generator, dtype)), partial, dtype, generators)
         if extras:
             extras(partial)
         pairings: dict[str, dict[str, Pairing]] = {name: {} for name in stored}
@@ -62,7 +66,8 @@ def finish(
             for name, corrector in stored.items():
                 pairings[name][generator_id(each)] = pair(folder, each, corrector, protocol, dtype)
         for name, corrector in stored.items():
-            save_corrector(corrector, world.card, pairings[name], partial / name, storage(corrector, dtype))
+            network = stored_as(corrector.network, dtype)
+            save_corrector(replace(corrector, network=network), world.card, pairings[name], partial / name)
 
     def written_by_0_1_0() -> bool:
         names = {path.parent.name for path in target.glob("generator*/config.json")}
@@ -89,29 +94,38 @@ def write_once(target: Path, contents: object, write: Callable[[Path], None], un
     if path.exists() and read_json(path, FORMAT) == record and any(target.glob("*.json")):
         return
     if path.exists() or not unrecorded():
+        write_json(path, {**record, "contents": None})
         with building(target) as partial:
             write(partial)
     write_json(path, record)
 
 
 def pair(folder: TrainingFolder, world: World, corrector: Corrector, protocol: Protocol, dtype: torch.dtype) -> Pairing:
-    """`tuning.pair`, with the weights as they will be loaded. Each result is kept, so this resumes."""
+    """`tuning.pair`, with each result kept, so that this resumes."""
     key = seed_for(generator_id(world), weights_hash(corrector.network), world.card.sampler, protocol, dtype)
     path = folder.path / "pairings" / f"{key:x}.json"
     if not path.exists():
         log.warning("Tuning guidance: the %s corrector with the variant %s.", corrector.kind, world.variant)
-        network = copy.deepcopy(corrector.network).to(world.device, storage(corrector, dtype))
-        network.to(storage(corrector, world.generator.proj_out.weight.dtype))
-        network.recompute = world.generator.recompute
-        pairing = tuning.pair(world, replace(corrector, network=network), protocol)
+        pairing = tuning.pair(world, as_loaded(corrector, world, dtype), protocol)
         path.parent.mkdir(exist_ok=True)
         write_json(path, asdict(pairing))
     return parsed(Pairing, read_json(path), path)
 
 
-def storage(corrector: Corrector, dtype: torch.dtype) -> torch.dtype:
-    """A local corrector is there to be exact."""
-    return torch.float32 if corrector.kind == "local" else dtype
+def as_loaded(corrector: Corrector, world: World, dtype: torch.dtype) -> Corrector:
+    """A copy that has been rounded to `dtype`, and is ready to run beside the world's generator."""
+    network = stored_as(stored_as(corrector.network, dtype), world.generator.proj_out.weight.dtype).to(world.device)
+    corrector = replace(corrector, network=network)
+    accelerate(replace(world, corrector=corrector))
+    return corrector
+
+
+def stored_as(network: Net, dtype: torch.dtype) -> Net:
+    """A copy in that precision, on the CPU. A local corrector is there to be exact, and stays in float32."""
+    network = sharing_weights(network).cpu()
+    for number, p in enumerate(network.parameters()):
+        p.data = rounded(p.data, torch.float32 if isinstance(network, LocalNetwork) else dtype, seed=number)
+    return network
 
 
 def holds(folder: Path, part: nn.Module) -> bool:
@@ -122,7 +136,11 @@ def holds(folder: Path, part: nn.Module) -> bool:
 
 
 def weights_hash(part: nn.Module) -> str:
+    return tensors_hash(part.state_dict().values())
+
+
+def tensors_hash(tensors: Iterable[Tensor]) -> str:
     digest = hashlib.sha256()
-    for x in part.state_dict().values():
+    for x in tensors:
         digest.update(x.to("cpu", torch.float32).contiguous().numpy().data)
     return digest.hexdigest()

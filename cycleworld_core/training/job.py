@@ -5,18 +5,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cycleworld_core.models.local import LocalNetwork
 from cycleworld_core.models.transformer import CausalWan
-from cycleworld_core.processes import processes, rank, together
+from cycleworld_core.processes import processes, rank
 from cycleworld_core.randomness import seed_for
-from cycleworld_core.training.parallel import shard, whole
+from cycleworld_core.training.parallel import shard
 from cycleworld_core.worlds.lora import ADAPTER, merge_lora, read_lora
 
 ADAPTED = r"blocks\.\d+\.(attn[12]\.to_(q|k|v|out\.0)|ffn\.net\.(0\.proj|2))"
@@ -49,22 +51,16 @@ class Job:
 
     def frozen(self, network: Net, sharded: bool = False) -> Net:
         """The network on this job's device. `sharded` spreads a large one over the processes."""
-        network = copy.deepcopy(network).eval().requires_grad_(False)
+        network = sharing_weights(network).eval()
         network.recompute = self.recompute
         return self._placed(network, sharded, regather=True)
 
     def trainee(self, start: Net, lora_rank: int = 0) -> Net:
         """A copy to train: all of its weights in float32, or only an adapter."""
-        return self._placed(self.prepare(copy.deepcopy(start), lora_rank), sharded=True, regather=False)
-
-    def _placed(self, network: Net, sharded: bool, regather: bool) -> Net:
-        if sharded and processes() > 1 and isinstance(network, CausalWan):
-            shard(network, torch.device(self.device), regather)
-            return network
-        return network.to(self.device)
+        return self._placed(self.prepare(sharing_weights(start), lora_rank), sharded=True, regather=False)
 
     def prepare(self, network: Net, lora_rank: int) -> Net:
-        network.cpu().train().requires_grad_(True)  # Moving it also undoes the fusing of its projections.
+        network.cpu().train().requires_grad_(True)
         network.recompute = self.recompute
         if lora_rank:
             from peft import LoraConfig, inject_adapter_in_model
@@ -72,20 +68,46 @@ class Job:
             torch.manual_seed(seed_for(self.seed, "lora"))
             inject_adapter_in_model(LoraConfig(r=lora_rank, lora_alpha=lora_rank, target_modules=ADAPTED), network)
         for p in network.parameters():
-            p.data = p.data.float() if p.requires_grad or self.precision == "float32" else p.data
+            if p.requires_grad:
+                p.data = p.data.to(torch.float32, copy=True)
         return network
 
     def result(self, trainee: Net, start: Net) -> Net:
-        """The trained network, frozen on the CPU in float32. An adapter is saved in peft's format, and merged."""
-        state = {key: whole(x) for key, x in trainee.state_dict().items()}
+        """The trained network, frozen on the CPU in float32. Only the first process gets it; the others, `start`.
+
+        An adapter is saved in peft's format, and merged.
+        """
+        options = StateDictOptions(full_state_dict=True, cpu_offload=True, ignore_frozen_params=True)
+        state: dict[str, Any] = get_model_state_dict(trainee, options=options)
+        if rank() > 0:
+            return start
         network = copy.deepcopy(start).cpu().float().eval().requires_grad_(False)
         adapter = {f"base_model.model.{k.replace('.default', '')}": x for k, x in state.items() if ".lora_" in k}
         if not adapter:
             network.load_state_dict(state, assign=True)
             return network
-        if rank() == 0:
-            trainee.peft_config["default"].save_pretrained(self.folder / "adapter")  # type: ignore[index, union-attr]
-            save_file(adapter, self.folder / "adapter" / ADAPTER)
-        together()
+        trainee.peft_config["default"].save_pretrained(self.folder / "adapter")  # type: ignore[index, union-attr]
+        save_file(adapter, self.folder / "adapter" / ADAPTER)
         merge_lora(network, read_lora(self.folder / "adapter"))
         return network
+
+    def _placed(self, network: Net, sharded: bool, regather: bool) -> Net:
+        """The weights that are not trained are in bfloat16 if the network is large and the job's precision allows."""
+        large = isinstance(network, CausalWan) and network.config.full_size
+        dtype = torch.bfloat16 if large and self.precision == "bfloat16" else torch.float32
+
+        def cast(module: nn.Module) -> None:
+            for p in module.parameters():
+                if not (p.requires_grad or isinstance(p, DTensor)):
+                    p.data = p.data.to(self.device, dtype)
+
+        if sharded and processes() > 1 and isinstance(network, CausalWan):
+            shard(network, torch.device(self.device), regather, cast)
+            return network
+        cast(network)
+        return network.to(self.device)
+
+
+def sharing_weights(network: Net) -> Net:
+    """A frozen copy that takes no memory until it is moved or cast. The original is not touched by either."""
+    return copy.deepcopy(network, {id(p): nn.Parameter(p.data, requires_grad=False) for p in network.parameters()})

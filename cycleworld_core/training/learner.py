@@ -80,7 +80,7 @@ class Learner:
         return torch.stack(total).sum() + 0 * norm  # not finite if the gradient was not
 
     def state(self) -> dict[str, Any]:
-        """Whole tensors on the CPU, however the network is sharded. Every process must call this."""
+        """Whole tensors, however the network is sharded. Every process must call this."""
         return {
             "parameters": [whole(p) for p in self.parameters],
             "average": [whole(p) for p in self.average],

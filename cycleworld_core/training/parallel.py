@@ -1,6 +1,6 @@
 """Several processes under torchrun. Each draws its own batches; FSDP2 shards the networks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -10,17 +10,21 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from cycleworld_core.models.transformer import CausalWan
-from cycleworld_core.processes import processes
+from cycleworld_core.processes import processes, rank
 
 
-def shard(network: CausalWan, device: torch.device, regather: bool = False) -> None:
-    """Weights stay gathered through the many passes of a rollout, unless `regather` asks to save that memory."""
+def shard(network: CausalWan, device: torch.device, regather: bool, cast: Callable[[nn.Module], None]) -> None:
+    """Weights stay gathered through the many passes of a rollout, unless `regather` asks to save that memory.
+
+    Each block is `cast` just before it is sharded, so no process ever holds a whole copy.
+    """
     mesh = init_device_mesh(device.type, (processes(),))
     modules: list[tuple[nn.Module, tuple[str, ...]]] = [
         *((block, ("keys", "text_keys")) for block in network.blocks),
         (network, ("remember", "read")),
     ]
     for module, methods in modules:
+        cast(module)
         fully_shard(module, mesh=mesh, reshard_after_forward=regather)
         for method in methods:
             register_fsdp_forward_method(module, method)
@@ -38,7 +42,9 @@ def unsharded(x: Tensor) -> Tensor:
 
 
 def whole(x: Tensor) -> Tensor:
-    return unsharded(x).cpu()
+    """On the CPU of the first process, which writes it. The others take part, and keep nothing."""
+    x = unsharded(x)
+    return x.cpu() if rank() == 0 else torch.empty(0)
 
 
 def shard_like(x: Tensor, model: Tensor) -> Tensor:

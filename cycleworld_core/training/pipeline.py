@@ -62,7 +62,7 @@ class PaperRecipe(Settings):
         require(self.world, "Name the world to tune: --world WORLD.")
         require(self.data or not self.wan_teacher, "This recipe needs prompts: pass --data FILE, with one per line.")
         with open_folder(out, "a tuned world", self.compute, runs_on_gpu(str(self.world))) as folder:
-            world = load_start(folder, str(self.world), variant=self.variant, decoder="full")
+            world = load_start(str(self.world), variant=self.variant, decoder="full")
             world = replace(world, card=replace(world.card, name=f"{world.card.name}-tuned"))
             source, original = world.domain.clips(world), world.folder
             self.check(world, source, has_teacher=bool(self.wan_teacher), has_corrector=bool(world.corrector))
@@ -116,6 +116,3 @@ def _inherit(original: Path | None, target: Path) -> None:
     """A tuned world keeps the tiny decoder."""
     for part in original.glob("fast_codec") if original else ():
         shutil.copytree(part, target / part.name)
-
-
-BALLS = None  # TEMPORARY

@@ -34,18 +34,7 @@ PAPER = PaperRecipe(
 )
 
 
-def _recipes() -> dict[str, Any]:  # TEMPORARY
-    from importlib import import_module
-
-    found = {}
-    for name in registry.DOMAINS:
-        if registry.DOMAINS[name]:
-            module = import_module(f"cycleworld_core.domains.{name}.recipe")
-            found |= getattr(module, "RECIPES", None) or {"custom": module.CustomRecipe()}
-    return found
-
-
-RECIPES: dict[str, Any] = {**_recipes(), "paper": PAPER, "corrector": CorrectorRecipe()}
+RECIPES: dict[str, Any] = {**registry.recipes(), "paper": PAPER, "corrector": CorrectorRecipe()}
 
 
 def __getattr__(name: str) -> Any:

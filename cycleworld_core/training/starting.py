@@ -2,14 +2,10 @@
 
 from typing import Any
 
-import torch
-
 from cycleworld_core.io.files import read_json
 from cycleworld_core.models.world import World
 from cycleworld_core.processes import rank, together
-from cycleworld_core.training.folder import TrainingFolder
 from cycleworld_core.worlds import catalogue, hub, published
-from cycleworld_core.worlds.devices import choose_dtype
 from cycleworld_core.worlds.loading import load_world
 
 
@@ -24,11 +20,9 @@ def runs_on_gpu(source: str) -> bool:
     raise catalogue.unknown(source)
 
 
-def load_start(folder: TrainingFolder, source: str, device: str = "cpu", **options: Any) -> World:
+def load_start(source: str, device: str = "cpu", **options: Any) -> World:
     """On the CPU by default, since the stages put their own copies on the device and need all of its memory."""
-    if rank() == 0 and source in catalogue.PUBLISHED and not catalogue.find(source):
+    if rank() == 0 and source in catalogue.PUBLISHED and not catalogue.find(source):  # The others wait for it.
         published.add_world(source)
     together()
-    world = load_world(source, device=device, **options)
-    world.generator.to(choose_dtype(torch.device(folder.job.device), world.card.precision))
-    return world
+    return load_world(source, device=device, **options)

@@ -3,9 +3,11 @@
 import argparse
 import os
 import re
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn
 
+from cycleworld_app.cli.recipe_options import add_fields, size, with_options
 from cycleworld_core import __version__
 from cycleworld_core.errors import Refusal
 from cycleworld_core.registry import DEFAULT_WORLD, DOMAINS
@@ -14,18 +16,37 @@ RECIPES = (*(name for names in DOMAINS.values() for name in names), "paper", "co
 EXPERIMENTS = ("ablation", "lambda", "eta", "k", "window", "budgets", "modes", "approximations", "detection")
 
 
+class Help(argparse.ArgumentDefaultsHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        return action.help if action.default is None or action.default is False else super()._get_help_string(action)
+
+
 class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
+    """One that is given a `recipe` takes that recipe's fields as options. They need torch, so they come last of all."""
+
+    def __init__(self, recipe: str | None = None, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, formatter_class=Help, **options)
+        self.recipe, self.preset = recipe, None
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if not self.recipe:
+            return super().parse_known_args(args, namespace)
+        if self.preset is None:
+            from cycleworld_core.training.recipes import RECIPES
+
+            self.preset = RECIPES[self.recipe]
+            add_fields(self, self.preset)
+        hyphenated = [re.sub(r"^--[^=]*", lambda flag: flag[0].replace("_", "-"), word) for word in args]
+        given, unknown = super().parse_known_args(hyphenated, namespace)
+        if unknown:
+            flags = [flag for action in self._actions for flag in action.option_strings]
+            near = "".join(f", perhaps for {flag}" for flag in get_close_matches(unknown[0], flags, 1))
+            self.error(f"unrecognized argument {unknown[0]}{near}")
+        given.recipe = with_options(self.preset, vars(given))
+        return given, []
 
     def error(self, message: str) -> NoReturn:
         raise Refusal(f"{message}. See `{self.prog} --help`.")
-
-
-def size(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"\s*(\d{1,6})\s*[xX×]\s*(\d{1,6})\s*", text)):
-        raise argparse.ArgumentTypeError(f"write a size as WIDTHxHEIGHT, such as 832x480, not {text!r}")
-    return int(match[1]), int(match[2])
 
 
 def build_parser() -> Parser:
@@ -42,15 +63,16 @@ def build_parser() -> Parser:
     add("--prompt", action="append", metavar="TEXT", help="repeat it, once per segment")
     add("--script", type=Path, metavar="FILE", help="a file of prompts, instead of --prompt")
     add("--out", type=Path, required=True, metavar="DIR", help="the run folder")
-    add("--seed", type=int, default=0)
+    add("--seed", type=int, default=0, help="of the noise")
     add("--start", type=Path, metavar="FILE", help="a picture, clip or array to continue from")
-    add("--overwrite", action="store_true", help="replace the run that is in the folder")
+    add("--overwrite", action="store_true", help="replace the run in --out; other files stay")
+    add("--actions", type=Path, metavar="FILE", help="an array [time, size], for a world trained with actions")
 
     summary = "one seed with and without CGI, side by side: an MP4, a GIF and a strip"
     add = _command(commands, "compare", "compare:compare", summary, _timing, _world, _guidance)
     add("--prompt", action="append", metavar="TEXT", help="repeat it, once per segment (default: the world's examples)")
     add("--out", type=Path, required=True, metavar="DIR")
-    add("--seed", type=int, default=0)
+    add("--seed", type=int, default=0, help="of the noise")
     add("--start", type=Path, metavar="FILE", help="a picture or clip to continue from")
     add("--gif-width", type=int, default=640, help="in pixels, both sides together")
     add("--gif-speed", type=int, default=1, metavar="N", help="keep every Nth picture")
@@ -60,16 +82,29 @@ def build_parser() -> Parser:
     add = _command(commands, "script", "script:script", "show how a prompt file is read", _timing, _json)
     add("file", type=Path)
 
-    add = _command(commands, "train", "train:train", "train a world or a corrector; run it again to resume")
-    add("recipe", choices=RECIPES)
-    add("options", nargs=argparse.REMAINDER, help="--out DIR, --data PATH, and any setting: see `train RECIPE --help`")
+    summary = "train a world or a corrector; run it again to resume"
+    recipes = commands.add_parser("train", help=summary, description=summary).add_subparsers(
+        required=True, description="`cycleworld train RECIPE --help` lists the settings of each."
+    )
+    for name in RECIPES:
+        recipe = recipes.add_parser(
+            name, recipe=name, usage="%(prog)s --out DIR [--SETTING VALUE ...]", prog=f"cycleworld train {name}"
+        )
+        recipe.set_defaults(run="train:train")
+        add = recipe.add_argument
+        add("--out", type=Path, required=True, metavar="DIR", help="run the same command again to resume")
+        add(
+            "--device", dest="compute.device", default=argparse.SUPPRESS, metavar="D", help="short for --compute.device"
+        )
 
     _evaluations(commands.add_parser("eval", help="score a world").add_subparsers(required=True, metavar="KIND"))
 
     add = _command(commands, "bench", "bench:bench", "time each stage of generation", _world, _guidance, _json)
     add("--count", action="store_true", help="count work and memory at full size instead; needs no GPU")
     add("--random-weights", action="store_true", help="time a published world without downloading it")
-    add("--chunks", type=int, default=20, help="chunks to time (default: 20)")
+    modes = ("unguided", "local", "fast", "paper", "paper-24gb")
+    add("--mode", nargs="+", choices=modes, help="with random weights: time these modes, as --count counts them")
+    add("--chunks", type=int, default=20, help="chunks to time")
 
     worlds = commands.add_parser("worlds", help="list worlds and their licences, or add one")
     worlds.set_defaults(run="worlds:show")
@@ -90,10 +125,10 @@ def build_parser() -> Parser:
 
 def _evaluations(kinds: Any) -> None:
     def trials(parser: Parser, seconds: float) -> None:
-        parser.add_argument("--seeds", type=int, default=64, help="how many videos (default: 64)")
+        parser.add_argument("--seeds", type=int, default=64, help="how many videos")
         parser.add_argument("--first-seed", type=int, default=1_000_000, help="tune on seeds below the default")
-        parser.add_argument("--seconds", type=float, default=seconds, help=f"default: {seconds:g}")
-        parser.add_argument("--switch-every", type=float, default=10, metavar="S", help="default: 10")
+        parser.add_argument("--seconds", type=float, default=seconds, help="length of each video")
+        parser.add_argument("--switch-every", type=float, default=10, metavar="S", help="seconds per prompt")
 
     def results(parser: Parser) -> None:
         parser.add_argument("--out", type=Path, metavar="DIR", help="also write the table, the JSON and a figure here")
@@ -105,7 +140,7 @@ def _evaluations(kinds: Any) -> None:
         parser.add_argument("--prompts", type=Path, required=True, metavar="FILE", help="one per line")
         parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="run it again to resume")
         parser.add_argument("--videos", type=Path, metavar="DIR", help="score these videos instead of generating")
-        parser.add_argument("--seconds", type=float, default=5, help="the paper uses 5 and 60 (default: 5)")
+        parser.add_argument("--seconds", type=float, default=5, help="the paper uses 5 and 60")
         parser.add_argument("--batch", type=int, default=1, help="videos generated at once")
         _json(parser)
 
@@ -139,7 +174,7 @@ def _evaluations(kinds: Any) -> None:
     add("--python", type=Path, required=True, metavar="FILE", help="the Python of VBench's own environment")
     add("--scorer", type=Path, required=True, metavar="DIR", help="a checkout of VBench")
     add("--long-prompts", type=Path, metavar="FILE", help="rewrites to generate from, in the same order")
-    add("--samples", type=int, default=5, help="videos per prompt (default: 5)")
+    add("--samples", type=int, default=5, help="videos per prompt")
     add("--dimensions", nargs="+", metavar="NAME", help="default: all 16")
     add = _command(
         kinds, "videophy", "protocols:videophy", "physical commonsense, by VideoPhy-2's rater", videos, *shared
@@ -148,8 +183,8 @@ def _evaluations(kinds: Any) -> None:
     add("--scorer", type=Path, required=True, metavar="DIR", help="the folder with its inference.py")
     add("--checkpoint", type=Path, required=True, metavar="DIR", help="the model videophy_2_auto")
     add = _command(kinds, "pace", "protocols:pace", "PACE, judged by Gemini", videos, *shared)
-    add("--model", default="gemini-2.5-flash")
-    add("--fps", type=float, default=8, help="pictures per second that the judge sees (default: 8)")
+    add("--model", default="gemini-3.8-flash", help="the judge")
+    add("--fps", type=float, default=8, help="pictures per second that the judge sees")
     add("--instructions", type=Path, metavar="FILE", help="your own instructions for the judge")
     add("--yes", action="store_true", help="send the clips to Google without asking")
 
@@ -167,7 +202,7 @@ def _world(parser: argparse.ArgumentParser) -> None:
     add(
         "--world",
         default=os.environ.get("CYCLEWORLD_WORLD", DEFAULT_WORLD),
-        help="a name, folder or Hub id (default: %(default)s)",
+        help="a name, folder or Hub id",
     )
     add("--variant", help="which of the world's generators")
     add("--corrector", metavar="NAME|DIR", help="one that the world stores, or a folder from `train corrector`")

@@ -42,10 +42,11 @@ class ActionSource(Source, Protocol):
 
 @dataclass(frozen=True)
 class LatentDataset:
-    """A fixed set of encoded videos, each under one prompt."""
+    """A fixed set of encoded videos, each with its prompt."""
 
     latents: Sequence[Tensor]  # each [frames, channels, height, width]
-    texts: Sequence[Tensor]  # each [length, text_dim]
+    texts: Sequence[Tensor]
+    """Each [length, text_dim]; or [chunks, length, text_dim], if the stride is a chunk."""
     chunk_frames: int = 3
     stride: int = 1
     """Clips start at multiples of this many frames."""
@@ -60,11 +61,13 @@ class LatentDataset:
         videos = torch.multinomial(starts.float(), batch, replacement=True).tolist()
         firsts = (self.stride * (torch.rand(batch) * starts[videos]).long()).tolist()
         latents = torch.stack([self.latents[v][f : f + frames] for v, f in zip(videos, firsts, strict=True)])
-        text = pad_sequence([self.texts[v] for v in videos], batch_first=True)
-        return Clips(latents.float().unflatten(1, (chunks, -1)), text.float()[:, None].expand(-1, chunks, -1, -1))
+        texts = [self._text(v, f // self.chunk_frames, chunks) for v, f in zip(videos, firsts, strict=True)]
+        text = pad_sequence([each.transpose(0, 1) for each in texts], batch_first=True).transpose(1, 2)
+        return Clips(latents.float().unflatten(1, (chunks, -1)), text.float())
+
+    def _text(self, video: int, first: int, chunks: int) -> Tensor:
+        text = self.texts[video]
+        return text[first : first + chunks] if text.ndim == 3 else text.expand(chunks, -1, -1)
 
     def openings(self, step: int, batch: int) -> Clips:
         return self.clips(step, batch, 1)
-
-
-Bank = LatentDataset  # TEMPORARY

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from einops import reduce
 from torch import Tensor
 
-from cycleworld_core.cycle.reverse import cycle_discrepancy
 from cycleworld_core.models.corrector import LocalCorrector
 from cycleworld_core.models.local import LocalNetwork
 from cycleworld_core.training.data.clips import Source
@@ -24,20 +24,23 @@ class LocalFitting(Settings):
     batch: Count = 32
     noise: Weight = 0.0
     """Standard deviation added to R's input. R learns to shrink it, and the cycle amplifies whatever R shrinks."""
+    lag_decay: Weight = 0.0
+    """Picture k counts 1 / k^lag_decay. At 2, far pictures that have moved by a wavelength make no false minima."""
     optimiser: Optimiser = EXACT
 
 
-def local_loss(
-    job: Job, network: LocalNetwork, source: Source, batch: int, noise: float = 0
-) -> Callable[[int], Tensor]:
+def local_loss(job: Job, network: LocalNetwork, source: Source, config: LocalFitting) -> Callable[[int], Tensor]:
     """The mean of √D on true pairs, as a function of the step. The root keeps its gradient as the error falls."""
 
     def loss(step: int) -> Tensor:
-        clips = source.clips(step, batch, 2).to(job.device)
-        previous, x = clips.latents.unbind(1)
-        if noise:
-            x = x + noise * torch.randn_like(x)
-        d = cycle_discrepancy(LocalCorrector(network).given(clips.text[:, 1]), x, previous, noise=x)  # It reads no ε.
+        clips = source.clips(step, config.batch, 2).to(job.device)
+        (previous, x), reverse = clips.latents.unbind(1), LocalCorrector(network).given(clips.text[:, 1])
+        if config.noise:
+            x = x + config.noise * torch.randn_like(x)
+        error = reverse.predict(x, x) - reverse.target(previous)  # A local R reads no ε.
+        by_lag = reduce(error**2, "b f (p c) h w -> b (f p)", "mean", p=network.config.pictures)
+        weights = torch.arange(1.0, by_lag.shape[1] + 1, device=x.device) ** -config.lag_decay
+        d = by_lag @ (weights / weights.sum())
         return (d + 1e-20).sqrt().mean()
 
     return loss
@@ -46,7 +49,7 @@ def local_loss(
 def train_local(job: Job, start: LocalNetwork, source: Source, config: LocalFitting) -> LocalNetwork:
     """In float32, whatever the job's precision."""
     network = job.trainee(start)
-    loss = local_loss(job, network, source, config.batch, config.noise)
+    loss = local_loss(job, network, source, config)
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
         fit_one(job, config.steps, Learner(network, config.optimiser), loss)
     return job.result(network, start)

@@ -20,7 +20,7 @@ from cycleworld_core.training.loop import Stateful, fit
 from cycleworld_core.training.settings import Count, Rank, Settings, Steps, Weight
 from cycleworld_core.training.stages import dmd
 from cycleworld_core.training.stages.denoising import Pairs, pair_loss
-from cycleworld_core.training.stages.local import local_loss
+from cycleworld_core.training.stages.local import LocalFitting, local_loss
 from cycleworld_core.training.stages.streams import Streams, Window
 from cycleworld_core.worlds.parts import save_part
 
@@ -185,5 +185,5 @@ def train_self_forcing(
 
 def _corrector_loss(job: Job, corrector: Corrector, source: Source, pairs: Pairs) -> Callable[[int], Tensor]:
     if corrector.kind == "local":
-        return local_loss(job, corrector.network, source, pairs.batch)
+        return local_loss(job, corrector.network, source, LocalFitting(0, pairs.batch))
     return pair_loss(job, corrector.network, source, pairs, reverse=True)

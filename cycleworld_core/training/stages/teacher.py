@@ -57,9 +57,9 @@ def train_teacher(job: Job, start: CausalWan, source: Source, chunks: int, confi
 
 
 def load_wan(source: str) -> CausalWan:
-    """The transformer of a Wan2.1 diffusers repository or folder, in bfloat16."""
+    """The transformer of a Wan2.1 diffusers repository or folder, mapped from disk and so shared by all processes."""
     folder = (Path(source) if Path(source).is_dir() else hub.snapshot(source, ["transformer/*"])) / "transformer"
     shards = sorted(folder.glob("*.safetensors"))
     require(shards, f"{folder} holds no safetensors file. Give a Wan2.1 folder in diffusers' layout.")
-    state = {key: x.bfloat16() for shard in shards for key, x in read_weights(shard).items()}
+    state = {key: x for shard in shards for key, x in read_weights(shard).items()}
     return wan_network(state, wan_config(folder), folder)

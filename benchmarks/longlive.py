@@ -2,8 +2,8 @@
 
     python benchmarks/longlive.py CHECKOUT [--dim 1536 --heads 12 --ffn 8960 --layers 2 --latent 16 24] [--lora 256]
 
-CHECKOUT is NVlabs/LongLive at its branch v1.0. Both sides skip the text encoder and the decoder. On a CPU, PyTorch's
-attention stands in for FlashAttention, and the sizes that LongLive fixes for 1.3B are set to those chosen here.
+CHECKOUT is NVlabs/LongLive at its branch v1.0. Both sides skip the text encoder and the decoder. Where FlashAttention
+cannot run, PyTorch's attention stands in. The sizes that LongLive fixes for 1.3B are set to those chosen here.
 """
 
 import argparse
@@ -26,6 +26,8 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor
 
 import cycleworld_core as cw
+from cycleworld_core.evaluation.profiling.counting import Work
+from cycleworld_core.evaluation.profiling.speed import hardware, matmul_peak
 from cycleworld_core.models.transformer import TransformerConfig
 from cycleworld_core.worlds.acceleration import accelerate
 from cycleworld_core.worlds.blank import blank_world
@@ -126,6 +128,15 @@ def run_ours(world: cw.World, texts: list[Tensor], noise: Tensor) -> tuple[Tenso
     return rollout.latents, statistics.median(seconds[n] for n in STEADY), switch
 
 
+def chunk_flop(world: cw.World, text: Tensor) -> int:
+    rollout = cw.Rollout(world, monitor=False, decode=False)
+    for _ in range(STEADY[0]):
+        rollout.step(text)
+    with Work() as work:
+        rollout.step(text)
+    return work.flop
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -141,6 +152,7 @@ def main() -> None:
     }.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--latent", type=int, nargs=2, default=(6, 10), metavar=("HEIGHT", "WIDTH"))
+    parser.add_argument("--compile", action="store_true", help="compile our blocks")
     args = parser.parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
@@ -155,7 +167,7 @@ def main() -> None:
         weights = {key: x.clone() for key, x in pipeline.generator.model.state_dict().items()}
         world = blank_world("longlive", torch.device("meta"), dtype).resized((8 * args.latent[1], 8 * args.latent[0]))
         world = replace(world, generator=wan_network(weights, config, "LongLive"), corrector=None)
-        accelerate(world)
+        accelerate(world, args.compile)
         if args.lora:  # as published: not merged. A new adapter adds zero, so the weights stay the same.
             adapter = LoraConfig(r=args.lora, target_modules=r"blocks\.\d+\.(\w+_attn\.[qkvo]|ffn\.[02])")
             pipeline.generator.model = get_peft_model(pipeline.generator.model, adapter).to(dtype)
@@ -164,16 +176,17 @@ def main() -> None:
             ours, *our_times = run_ours(world, texts, noise)
             for name, pair in zip(("chunk", "switch"), zip(their_times, our_times, strict=True), strict=True):
                 times[name].append(pair)
-    print(
-        f"{device.type}, {dtype}, {torch.get_num_threads()} threads. "
-        f"Largest difference: {(ours - theirs.cpu()).abs().max():.1e}"
-    )
+    error = (ours - theirs.cpu()).norm() / ours.norm()
+    print(f"{hardware(device)}, {dtype}. The latents differ by {error:.1e} of their size.")
     for name, pairs in times.items():
         their_time, our_time = (statistics.median(side) for side in zip(*pairs[1:], strict=True))
         print(
             f"{name:7} LongLive {1000 * their_time:8.1f} ms   ours {1000 * our_time:8.1f} ms"
             f"   {their_time / our_time:.2f}x"
         )
+    rate = chunk_flop(world, texts[0]) / statistics.median(ours for _, ours in times["chunk"][1:])
+    peak = matmul_peak(device, dtype)
+    print(f"Our chunk runs at {rate / 1e9:,.0f} GFLOP/s, {rate / peak:.0%} of the peak of {peak / 1e9:,.0f}.")
 
 
 if __name__ == "__main__":

@@ -1,23 +1,25 @@
 """What decides speed and memory on a GPU, checked without one."""
 
+import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partialmethod
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cycleworld_core as cw
 from cycleworld_core.evaluation.profiling.counting import count_mode
-from cycleworld_core.models.graphs import Graphs
+from cycleworld_core.evaluation.profiling.modes import Mode
+from cycleworld_core.models import transformer
 from cycleworld_core.models.transformer import TransformerConfig
 from cycleworld_core.training.stages.denoising import denoising_loss
-from cycleworld_core.worlds.acceleration import accelerate, choose_attention, compile_blocks, networks
+from cycleworld_core.worlds.acceleration import accelerate, compile_blocks, networks
 from cycleworld_core.worlds.blank import TOKENS
-from support import close, random_world
+from support import SMALL, close, random_world
 
-BUDGETS = {"unguided": (142, 22), "fast": (180, 22), "paper": (840, 48), "paper-24gb": (1100, 22)}
+BUDGETS = {"unguided": (140, 9), "local": (143, 9), "fast": (170, 9), "paper": (840, 48), "paper-24gb": (1100, 16)}
 
 
 def test_the_counter_agrees_with_the_closed_form():
@@ -32,7 +34,7 @@ def test_the_counter_agrees_with_the_closed_form():
 @pytest.mark.parametrize("mode", BUDGETS)
 def test_each_mode_fits_its_budget_at_full_size(mode):
     counted, (tflop, gib) = count_mode(mode), BUDGETS[mode]
-    assert 0.8 * tflop < counted["tflop_per_chunk"] <= tflop and counted["peak_gib"] <= gib, counted
+    assert 0.9 * tflop < counted["tflop_per_chunk"] <= tflop and 0.7 * gib < counted["peak_gib"] <= gib, counted
 
 
 class Watch(TorchDispatchMode):
@@ -48,7 +50,7 @@ class Watch(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("guidance", [None, cw.Guidance(), cw.Guidance(target="clean")])
+@pytest.mark.parametrize("guidance", [None, *(cw.Guidance(target=t, backtrack=False) for t in ("noisy", "clean"))])
 def test_denoising_never_waits_for_the_device_and_unguided_never_copies_the_cache(guidance):
     rollout = cw.Rollout(random_world().resized((160, 160)), decode=False)
     for _ in range(5):
@@ -66,50 +68,56 @@ def play(world, etas, prompts):
     return rollout.latents
 
 
-def test_compiled_blocks_agree_and_are_not_compiled_again():
+def test_compiled_blocks_agree_in_another_thread_and_are_not_compiled_again():
     torch._dynamo.reset()
     world = random_world()
     for network in networks(world):
         compile_blocks(network, backend="aot_eager")  # fullgraph: a graph break is an error
-    close(play(world, [10] * 7, "aaaaabb"), play(random_world(), [10] * 7, "aaaaabb"))
+
+    def as_a_servers_worker():
+        torch._dynamo.config.recompile_limit = 2  # too few, as PyTorch's 8 soon are
+        return play(world, [10] * 7, "aaaaabb")
+
+    with ThreadPoolExecutor(1) as thread:
+        close(thread.submit(as_a_servers_worker).result(), play(random_world(), [10] * 7, "aaaaabb"))
     with torch.compiler.set_stance("fail_on_recompile"):
         play(world, range(1, 12), [*"cccccdd", torch.ones(3, 8), torch.ones(90, 8), "e", "e"])
 
 
-def test_recorded_passes_agree_and_are_not_recorded_again(monkeypatch):
-    """Like a CUDA graph, a trace keeps the addresses and the Python values that it was made with."""
-    recorded = []
-
-    def record(self, function, inputs):
-        recorded.append(make_fx(lambda: function(inputs))())
-        return recorded[-1]
-
-    monkeypatch.setattr(Graphs, "record", record)
-    world, prompts = random_world(), [*"aaaaab", torch.ones(90, 8), *"c" * 10]
-    world.generator.graphed = True
-    close(play(world, range(17), prompts), play(random_world(), range(17), prompts))
-    assert len(recorded) == 3  # one for each slot of the ring
-
-
-def test_the_attention_that_the_device_supports_comes_first():
-    world = random_world()
-    assert choose_attention(world)[0] == SDPBackend.FLASH_ATTENTION  # the CPU's only fused one
-    close(play(world, [10] * 3, "aab"), play(random_world(), [10] * 3, "aab"))
-
-
 def test_the_training_loss_compiles_whole():
     network, x, sigma = random_world().generator.requires_grad_(), torch.randn(2, 3, 16, 4, 6), torch.rand(2)
-    arguments = (network, x, x.flip(0), sigma, torch.randn(2, 3, 8), x.flip(1))
+    arguments = (network, x, x.flip(0), sigma, torch.randn(2, 3, 8), x.flip(1), 0.05)
     close(torch.compile(denoising_loss, fullgraph=True, backend="aot_eager")(*arguments), denoising_loss(*arguments))
 
 
-@pytest.mark.parametrize("free_gib, text_device, recompute", [(18, "cpu", True), (72, "cuda", False)])
-def test_a_small_gpu_keeps_the_text_encoder_off_and_recomputes(monkeypatch, free_gib, text_device, recompute):
-    world = random_world().resized((832, 480))
+@pytest.mark.parametrize(
+    "free_gib, batch, size, text_device, recomputes",
+    [
+        (18, 1, (60, 104), "cpu", True),
+        (72, 1, (60, 104), "cuda", False),
+        (72, 2, (60, 104), "cuda", True),
+        (72, 1, (90, 160), "cuda", True),
+    ],
+)
+def test_a_pass_recomputes_when_it_lacks_room(monkeypatch, free_gib, batch, size, text_device, recomputes):
+    with torch.device("meta"):
+        generator = transformer.CausalWan(TransformerConfig())
+    world = replace(random_world(), generator=generator)
     monkeypatch.setattr(cw.World, "device", torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_gib * 2**30, 0))
-    accelerate(replace(world, card=replace(world.card, needs_gpu=True)))
-    assert (world.text_encoder.device.type, world.corrector.network.recompute) == (text_device, recompute)
+    accelerate(world)
+    checkpointed, g = [], world.generator
+    monkeypatch.setattr(transformer, "checkpoint", lambda block, h, *_, **__: checkpointed.append(block) or (h, None))
+    g(torch.empty(batch, 3, 16, *size, device="meta"), 0.0, g.read(torch.empty(batch, 5, 4096, device="meta")))
+    assert (world.text_encoder.device.type, bool(checkpointed)) == (text_device, recomputes)
+
+
+def test_bench_times_whole_chunks_in_each_mode(cli, monkeypatch):
+    monkeypatch.setattr(Mode, "world", partialmethod(Mode.world, config=SMALL))
+    options = ("--world", "longlive", "--device", "cpu", "--size", "16x16", "--chunks", 1, "--json")
+    rows = json.loads(cli("bench", *options, "--mode", "unguided", "local"))["rows"]
+    assert list(rows) == ["unguided", "local"] and rows["local"]["fps"] == pytest.approx(12_000 / rows["local"]["ms"])
+    cli("bench", *options, "--mode", "local", "--eta", 3, refused="sets the guidance")
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -121,5 +129,5 @@ def test_the_gpu_agrees_with_the_cpu(dtype, compiled, tolerance):
     world = random_world(device="cuda")
     for network in networks(world):
         network.to(dtype)
-    accelerate(world, compiled)  # with CUDA graphs
+    accelerate(world, compiled)
     close(*(play(each, [10] * 9, "aaaaaaaab") for each in (world, random_world())), tolerance)

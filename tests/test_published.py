@@ -202,7 +202,8 @@ def test_the_paper_recipe_runs_on_tiny_files(cli, hub, files, tmp_path):
     world = cw.load_world(tmp_path / "fit" / "world", device="cpu")
     assert {"codec", "fast_codec"} <= {path.name for path in (tmp_path / "fit" / "world").iterdir()}
     assert (world.variant, world.card.licence) == ("ccl", catalogue.PUBLISHED["longlive"].licence)
-    assert list(cw.generate(world, cw.Timeline({0: "a"}, 1.5), guidance=cw.default_guidance(world)))[1].guidance
+    off, on = (list(cw.generate(world, cw.Timeline({0: "a"}, 1.5), 0, guide))[1] for guide in (None, cw.Guidance()))
+    assert on.discrepancy < off.discrepancy
 
 
 def test_the_real_key_lists_fit_on_meta_tensors(tmp_path):

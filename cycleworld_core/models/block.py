@@ -1,7 +1,6 @@
 """One Wan block whose self-attention reads a cache and whose text keys are computed once per prompt."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -35,8 +34,6 @@ class CausalBlock(WanTransformerBlock):
     def __init__(self, dim: int, ffn_dim: int, heads: int, eps: float) -> None:
         super().__init__(dim, ffn_dim, heads, cross_attn_norm=True, eps=eps)
         self.eps, self.heads = eps, (heads, dim // heads)
-        self.kernels: Callable[[], AbstractContextManager[object]] = nullcontext
-        """Chooses the back end of self-attention."""
 
     def forward(
         self, h: Tensor, modulation: Modulation, rotation: Rotation, text: KV, text_bias: Tensor | None, join: Join
@@ -44,9 +41,7 @@ class CausalBlock(WanTransformerBlock):
         """The next h [batch, tokens, dim], and all the keys and values that it saw."""
         q, k, v = self.project(h, modulation[:2], rotation)
         k, v = join(k, v)
-        with self.kernels():
-            attended = attend(q, k, v)
-        return self.finish(h, attended, modulation[2:], text, text_bias), (k, v)
+        return self.finish(h, attend(q, k, v), modulation[2:], text, text_bias), (k, v)
 
     def text_keys(self, text: Tensor) -> KV:
         cross = self.attn2

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from cycleworld_core.models.graphs import Graphs
-
 KV = tuple[Tensor, Tensor]
 
 
@@ -48,7 +46,6 @@ class RollingCache:
         self.sink = sink_frames * frame_tokens
         self.capacity = buffers[0][0].shape[1]
         self.cursor = self.filled = 0
-        self.graphs = Graphs()  # They hold the buffers' addresses, and so must end with them.
         self.times: dict[float, Any] = {}
         """Embedded timesteps. Like the keys, they hold only for the weights that they were made with."""
 

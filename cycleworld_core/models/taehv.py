@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
@@ -29,12 +30,18 @@ class Memory(nn.Module):
 
 
 class Grow(nn.Module):
+    """Turns each frame into several, and doubles their size.
+
+    TAEHV enlarges first. A 1x1 convolution gives the same either way, and before enlarging it is a quarter of the work.
+    """
+
     def __init__(self, n: int, frames: int) -> None:
         super().__init__()
         self.conv = nn.Conv2d(n, n * frames, 1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return rearrange(self.conv(x), "t (n c) h w -> (t n) c h w", c=x.shape[1])
+        frames = rearrange(self.conv(x), "t (n c) h w -> (t n) h w c", c=x.shape[1])
+        return F.interpolate(frames.permute(0, 3, 1, 2), scale_factor=2)
 
 
 class Pool(nn.Module):
@@ -61,10 +68,11 @@ class Taehv(VideoCodec):
         for frames in (2, 2, 1):
             self.encoder.extend([Pool(64, frames), _conv(64, 64, 2, bias=False), *(Memory(64) for _ in range(3))])
         self.encoder.append(_conv(64, config.channels))
+        # Identity stands for layers without weights that are computed elsewhere, and keeps the published numbering.
         self.decoder = nn.Sequential(nn.Identity(), _conv(config.channels, 256), nn.ReLU(True))
         for n, after, frames in ((256, 128, 1), (128, 64, 2), (64, 64, 2)):
             self.decoder.extend([Memory(n) for _ in range(3)])
-            self.decoder.extend([nn.Upsample(scale_factor=2), Grow(n, frames), _conv(n, after, bias=False)])
+            self.decoder.extend([nn.Identity(), Grow(n, frames), _conv(n, after, bias=False)])
         self.decoder.extend([nn.ReLU(True), _conv(64, 3)])
 
     def trimmed(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -86,11 +94,12 @@ class Taehv(VideoCodec):
     def _run(self, layers: nn.Sequential, x: Tensor, state: dict[str, Any]) -> Tensor:
         batch, x = len(x), x.flatten(0, 1).to(next(self.parameters()).dtype)
         for name, layer in layers.named_children():
+            x = x.contiguous(memory_format=torch.channels_last)  # the layout that convolutions are fastest in
             if isinstance(layer, Memory):
-                frames = x.unflatten(0, (batch, -1))
+                frames = rearrange(x, "(b t) c h w -> b t h w c", b=batch)
                 last = state[name] if name in state else torch.zeros_like(frames[:, :1])
                 state[name] = frames[:, -1:].clone()
-                x = layer(x, torch.cat([last, frames[:, :-1]], 1).flatten(0, 1))
+                x = layer(x, rearrange(torch.cat([last, frames[:, :-1]], 1), "b t h w c -> (b t) c h w"))
             else:
                 x = layer(x)
         return x.unflatten(0, (batch, -1))

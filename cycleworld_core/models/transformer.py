@@ -81,8 +81,6 @@ class CausalWan(nn.Module):
     recompute_above = math.inf
     """A pass over more tokens than this, in all batch rows together, does so too."""
     compiled = False
-    graphed = False
-    """Replay passes over a cache as CUDA graphs."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -140,7 +138,7 @@ class CausalWan(nn.Module):
         )
         with outside_inference_mode():
             embedding, bias = embedding.to(self.proj_out.weight), None
-            if self.compiled or self.graphed:  # One shape serves every prompt.
+            if self.compiled:  # One shape serves every prompt.
                 embedding = F.pad(embedding, (0, 0, 0, c.text_len - length))
             elif length < c.text_len:
                 bias = F.pad(embedding.new_zeros(1, length), (0, 1), value=math.log(c.text_len - length))

@@ -56,6 +56,10 @@ class Work(TorchDispatchMode):
         op = func.overloadpacket
         if op is torch.ops.aten._local_scalar_dense and args[0].dtype == torch.bool:
             return True  # The worst case: every step is too long, so backtracking takes all its tries.
+        if torch.is_inference_mode_enabled() and op is not torch.ops.prim.device:  # `linear` then arrives whole
+            with self:
+                if (result := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+                    return result
         result = func(*args, **(kwargs or {}))
         if op is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
             self.flop += 4 * args[0].numel() * args[1].shape[-2]

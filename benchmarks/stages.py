@@ -14,22 +14,22 @@ import cycleworld_core as cw
 from cycleworld_core.cycle.reverse import predecessor
 from cycleworld_core.domains.balls.clips import BallClips
 from cycleworld_core.domains.balls.codec import BallCodec, to_maps
+from cycleworld_core.domains.balls.domain import SIZE
 from cycleworld_core.domains.balls.scores import intact_pictures
 from cycleworld_core.domains.balls.tracking import track
-from cycleworld_core.evaluation.experiments import compare
+from cycleworld_core.evaluation.comparison import codec_ceiling, measure_scores
 from cycleworld_core.evaluation.report import Cell, Report
 from cycleworld_core.evaluation.statistics import Tally
-from cycleworld_core.evaluation.trials import SIZE, Protocol, codec_ceiling, run_trials
+from cycleworld_core.evaluation.trials import Protocol
 from cycleworld_core.models.corrector import PaperCorrector
 from cycleworld_core.models.transformer import CausalWan
 from cycleworld_core.training.data.clips import Clips
 from cycleworld_core.training.data.prompts import read_stories
-from cycleworld_core.training.folder import open_workshop
+from cycleworld_core.training.folder import open_folder
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.recipes import DISTILLED
 from cycleworld_core.training.stages import ode
-from cycleworld_core.training.stages.self_forcing import train_self_forcing
-from cycleworld_core.training.stages.teacher import Faculty
+from cycleworld_core.training.stages.self_forcing import Supervision, train_self_forcing
 from cycleworld_core.worlds.parts import load_part
 
 PROTOCOL = Protocol(seeds=128, seconds=5)
@@ -37,9 +37,9 @@ UNSEEN = 10**9  # a training step that no recipe reaches, whose clips come from 
 Row = dict[str, Cell]
 
 
-def faculty_of(out: Path, world: cw.World) -> Faculty:
+def supervision_of(out: Path, world: cw.World) -> Supervision:
     teacher = load_part(out / "teacher" / "result", CausalWan)
-    return Faculty(teacher, teacher, read_stories(world, None), DISTILLED.window_chunks)
+    return Supervision(read_stories(world, None), window_chunks=DISTILLED.window_chunks, teacher=teacher)
 
 
 def teacher_scores(teacher: CausalWan, clips: Clips) -> Row:
@@ -69,9 +69,8 @@ def jump_scores(world: cw.World, network: CausalWan, pairs: ode.Trajectories, re
 
 
 def forward_scores(world: cw.World, generator: CausalWan) -> Row:
-    trials = run_trials(replace(world, generator=generator), PROTOCOL, monitor=True)
-    scores = {name: x for name, x in trials.scores().items() if name in ("intact", "fault_rate", "physics_error")}
-    return {name: tally.estimate() for name, tally in {**scores, "D": Tally.of(trials.discrepancy)}.items()}  # type: ignore[arg-type]
+    scores = measure_scores(replace(world, generator=generator), PROTOCOL)
+    return {name: scores[name].estimate() for name in ("intact", "fault_rate", "physics_error")}
 
 
 @torch.no_grad()
@@ -82,9 +81,7 @@ def measure(out: Path, world: cw.World) -> Report:
     torch.manual_seed(0)
     clips, rows = BallClips().clips(UNSEEN, 512, 2, steady=True), dict[str, Row]()
     for name, codec in (("codec, untrained", BallCodec(world.codec.config)), ("codec", world.codec)):
-        rows[name] = {
-            "intact": codec_ceiling(replace(world, codec=codec), Protocol(16, 5)).scores()["intact"].estimate()
-        }
+        rows[name] = {"intact": codec_ceiling(replace(world, codec=codec), Protocol(16, 5))["intact"].estimate()}
     rows["teacher, untrained"] = teacher_scores(CausalWan(world.generator.config), clips)
     rows["teacher"] = teacher_scores(result("teacher"), clips)
     for stage in ("teacher", "ode_forward", "dmd_forward", "baseline", "ccl"):
@@ -93,7 +90,7 @@ def measure(out: Path, world: cw.World) -> Report:
         rows[f"R: {stage}"] = reverse_scores(world, result(stage), clips)
     with TemporaryDirectory() as folder:
         sampling = replace(DISTILLED.ode_pairs, pairs=256)
-        pairs = ode.trajectories(Job(Path(folder), UNSEEN), world, faculty_of(out, world), sampling)
+        pairs = ode.trajectories(Job(Path(folder), UNSEEN), world, supervision_of(out, world), sampling)
         for row in ("G: teacher", "G: ode_forward", "R: teacher", "R: ode_reverse"):
             rows[row] |= jump_scores(world, result(row[3:]), pairs, reverse=row[0] == "R")
     return Report("What each stage learns", vars(PROTOCOL), rows)
@@ -101,19 +98,16 @@ def measure(out: Path, world: cw.World) -> Report:
 
 def with_a_good_corrector(out: Path, world: cw.World) -> Report:
     """The distilled R is as weak as G. That of `balls` reads the same code, and has learned from true clips."""
-    start, faculty = load_part(out / "dmd_forward" / "result", CausalWan), faculty_of(out, world)
-    student = replace(world, generator=start, corrector=cw.load_world("balls").corrector)
-    config = replace(DISTILLED.ccl, cycle_scale=3)
-    with open_workshop(out, "a world of balls", DISTILLED.compute, needs_gpu=False) as shop:
-        tuned = shop.stage(
-            "ccl-balls",
-            config,
-            start,
-            lambda job: train_self_forcing(replace(job, draws="ccl"), student, faculty, config),
+    start, config = load_part(out / "dmd_forward" / "result", CausalWan), replace(DISTILLED.ccl, cycle_scale=3)
+    student = replace(world, corrector=cw.load_world("balls").corrector)
+    with open_folder(out, "a world of balls", DISTILLED.compute) as folder:
+        folder.job = replace(folder.job, draws="ccl")
+        tuned = folder.stage(
+            "ccl-balls", train_self_forcing, start, config, world=student, supervision=supervision_of(out, world)
         )
     arms = {"baseline": cw.load_world(out, variant="baseline"), "ccl": world}
     arms["ccl, with the corrector of balls"] = replace(world, generator=tuned)
-    return compare("CCL on a weak generator", {name: (w, None) for name, w in arms.items()}, Protocol(128, 60))
+    return cw.compare(world, {name: (w, None) for name, w in arms.items()}, 128, 60, title="CCL on a weak generator")
 
 
 if __name__ == "__main__":

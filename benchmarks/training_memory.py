@@ -1,7 +1,7 @@
 """The memory that training needs at full size, traced on fake tensors: python benchmarks/training_memory.py
 
-It runs one generator and one critic update of the `paper` recipe's CCL stage, and one update of each kind of
-corrector, in one process. The figures count live tensors, without the allocator's overhead.
+It runs one generator and one critic update of the `paper` recipe's CCL stage, and one update of the light and the
+full corrector, in one process. The figures count live tensors, without the allocator's overhead.
 """
 
 from collections.abc import Callable
@@ -15,11 +15,11 @@ from torch import Tensor
 from cycleworld_core.evaluation.profiling.counting import Memory, faked
 from cycleworld_core.models.transformer import CausalWan, TransformerConfig
 from cycleworld_core.training.corrector import CorrectorRecipe
+from cycleworld_core.training.data.prompts import embed
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.recipes import PAPER
 from cycleworld_core.training.stages import dmd
 from cycleworld_core.training.stages.denoising import denoising_loss
-from cycleworld_core.training.stages.ode import embed
 from cycleworld_core.training.stages.self_forcing import window_loss
 from cycleworld_core.training.stages.streams import Streams
 from cycleworld_core.worlds.acceleration import GIB, networks
@@ -59,9 +59,7 @@ def ccl() -> None:
 
         def generator_loss() -> Tensor:
             window = streams.advance(0, 1, gradient=True, cycle=True)
-            return window_loss(
-                window, dmd.Scorers(teacher, critic, text, PAPER.ccl.guidance), text, noising, PAPER.ccl
-            )["loss"]
+            return window_loss(window, dmd.Scorers(teacher, critic, text, PAPER.ccl.cfg_weight), PAPER.ccl)["loss"]
 
         update("CCL, generator update", memory, generator_loss)
         world.generator.zero_grad()
@@ -69,12 +67,16 @@ def ccl() -> None:
 
 
 def corrector(kind: str) -> None:
-    config = replace(CorrectorRecipe(), kind=kind).denoising(large=True)
+    config = replace(CorrectorRecipe(), kind=kind).fitting(large=True)
     with faked() as memory:
         world = blank_world("longlive", CPU, torch.bfloat16, light=kind == "light")
         network, _moments = trainee(world.need_corrector().network, config.lora_rank)
         x, text = torch.zeros(config.batch, *world.chunk_shape), embed(world, ["a"] * config.batch)
-        update(f"{kind} corrector", memory, lambda: denoising_loss(network, x, x, torch.ones(len(x)), text, x))
+        update(
+            f"{kind} corrector",
+            memory,
+            lambda: denoising_loss(network, x, x, torch.ones(len(x)), text, x, config.huber),
+        )
 
 
 if __name__ == "__main__":

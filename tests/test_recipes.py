@@ -23,6 +23,7 @@ from cycleworld_core.training.corrector import local_config
 from cycleworld_core.training.finishing import finish
 from cycleworld_core.training.folder import Compute, open_folder
 from cycleworld_core.training.learner import Optimiser
+from cycleworld_core.training.pipeline import PaperRecipe
 from cycleworld_core.training.plan import Network
 from cycleworld_core.training.recipes import PENDULUM, RECIPES, TINY
 from cycleworld_core.training.stages import ode
@@ -336,3 +337,22 @@ def test_every_number_of_every_recipe_has_a_range():
 def test_the_commands_help_needs_no_torch():
     code = "import sys; from cycleworld_app.cli.parser import *; build_parser(); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], env=ENVIRONMENT, check=True)
+
+
+def test_a_stored_world_is_tuned_by_a_wan_teacher_and_keeps_its_correctors(tiny, tmp_path, monkeypatch):
+    world = shutil.copytree(tiny / "world", tmp_path / "world")
+    shutil.copytree(world / "corrector", world / "corrector-spare")
+    card = json.loads((world / "world.json").read_text())
+    (world / "world.json").write_text(json.dumps({**card, "needs_gpu": True, "precision": "bfloat16"}))
+    (tmp_path / "prompts.txt").write_text(RED)
+    teacher = cw.load_world(tiny).generator
+    monkeypatch.setattr("cycleworld_core.training.pipeline.load_wan", lambda name: teacher)
+    recipe = PaperRecipe(str(world), data=tmp_path / "prompts.txt", ccl=TINY.ccl, baseline=False, tuning=TINY.tuning)
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(cw.Refusal, match="GPU"):  # also without a teacher
+        recipe.train(tmp_path / "out")
+    out = replace(recipe, wan_teacher="wan", compute=Compute(device="cpu")).train(tmp_path / "out")
+    tuned, start = (cw.load_world(out, variant=name, corrector="spare", device="cpu") for name in ("ccl", "untuned"))
+    assert tuned.card.name == "balls-tuned" and tuned.hashes["generator"] != start.hashes["generator"]
+    assert {x.dtype for x in load_file(out / "generator" / WEIGHTS).values()} == {torch.bfloat16}

@@ -30,13 +30,13 @@ from cycleworld_core.training.data.prompts import embed, read_stories
 from cycleworld_core.training.data.shards import Shard, make_shards
 from cycleworld_core.training.finishing import as_loaded, holds, pair, weights_hash, write_once
 from cycleworld_core.training.fitting import held_out_errors
-from cycleworld_core.training.folder import Compute, TrainingFolder, open_folder
+from cycleworld_core.training.folder import Compute, TrainingFolder, open_folder, runs_on_gpu
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Optimiser
 from cycleworld_core.training.settings import Count, Range, Settings
 from cycleworld_core.training.stages.denoising import Denoising, pair_loss, train_denoiser
 from cycleworld_core.training.stages.local import LocalFitting, local_loss, train_local
-from cycleworld_core.training.starting import load_start, runs_on_gpu
+from cycleworld_core.worlds.loading import load_world
 from cycleworld_core.worlds.saving import generator_id, save_corrector
 
 CHUNKS = 7  # the first 5 s, before a generator drifts
@@ -69,7 +69,7 @@ class CorrectorRecipe(Settings):
     def train(self, out: Path) -> Path:
         """Train, or go on training, and return the corrector's folder."""
         with open_folder(out, "a corrector", self.compute, runs_on_gpu(self.world)) as folder:
-            world = load_start(self.world, folder.job.device, variant=self.variant, lora=self.lora)
+            world = load_world(self.world, variant=self.variant, lora=self.lora, device=folder.job.device)
             world, large = replace(world, corrector=None), world.generator.config.full_size
             folder.job = replace(folder.job, recompute=folder.job.recompute or large)
             prompts = [story[0] for story in read_stories(world, self.data)]
@@ -166,7 +166,7 @@ class CorrectorRecipe(Settings):
 def local_config(world: World, width: int | None = None, depth: int | None = None) -> LocalConfig:
     """A local corrector that fits the world's latents, prompts and actions."""
     _, channels, rows, columns = world.chunk_shape
-    pictures, periodic = world.codec.separable_pictures, getattr(world.codec, "periodic", False)
+    pictures, periodic = world.codec.separable_pictures, world.codec.periodic
     actions = world.card.actions.width * world.codec.pictures_per_frame // pictures if world.card.actions else 0
     words = world.generator.config.text_dim - actions * pictures * world.card.sampler.chunk_frames
     require(periodic or depth != 0, "A local corrector for this world needs a depth of 1 or more.")

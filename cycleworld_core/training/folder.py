@@ -19,6 +19,7 @@ from cycleworld_core.sampling.generation import generate
 from cycleworld_core.sampling.timeline import Timeline
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.settings import Range, Settings
+from cycleworld_core.worlds import catalogue, hub
 from cycleworld_core.worlds.acceleration import can_compile
 from cycleworld_core.worlds.devices import choose_device
 from cycleworld_core.worlds.parts import Part, load_part, save_part
@@ -140,6 +141,17 @@ def open_folder(out: Path, making: str, compute: Compute, needs_gpu: bool = Fals
             yield TrainingFolder(job, {"seed": compute.seed})
         finally:
             torch.set_flush_denormal(False)
+
+
+def runs_on_gpu(source: str) -> bool:
+    """Whether a world's default device is CUDA, found out without loading its weights."""
+    if folder := catalogue.find(source):
+        return bool(read_json(folder / catalogue.CARD).get("needs_gpu"))
+    if source in catalogue.PUBLISHED:
+        return True
+    if catalogue.is_hub_id(source):
+        return bool(read_json(hub.download(source, catalogue.CARD)).get("needs_gpu"))
+    raise catalogue.unknown(source)
 
 
 def _flat(prefix: str, value: Any) -> dict[str, Any]:

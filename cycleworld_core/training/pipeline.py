@@ -2,26 +2,27 @@
 
 import shutil
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from cycleworld_core.errors import require
 from cycleworld_core.evaluation.trials import Protocol
 from cycleworld_core.evaluation.tuning import TUNING
-from cycleworld_core.models.corrector import PaperCorrector
+from cycleworld_core.models.corrector import Corrector, PaperCorrector
 from cycleworld_core.models.transformer import CausalWan
 from cycleworld_core.models.world import World
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.training.data.clips import Source
 from cycleworld_core.training.data.prompts import read_stories
 from cycleworld_core.training.finishing import finish
-from cycleworld_core.training.folder import Compute, TrainingFolder, open_folder
+from cycleworld_core.training.folder import Compute, TrainingFolder, open_folder, runs_on_gpu
 from cycleworld_core.training.settings import Count, Positive, Settings
 from cycleworld_core.training.stages.ccl import ccl_arms, train_ccl
 from cycleworld_core.training.stages.ode import OdeRegression, OdeSampling, train_ode, trajectories
 from cycleworld_core.training.stages.self_forcing import SelfForcing, Supervision, train_self_forcing
 from cycleworld_core.training.stages.teacher import load_wan
-from cycleworld_core.training.starting import load_start, runs_on_gpu
+from cycleworld_core.worlds.loading import load_world, stored_correctors
 
 Variants = dict[str, CausalWan]
 
@@ -62,14 +63,17 @@ class PaperRecipe(Settings):
         require(self.world, "Name the world to tune: --world WORLD.")
         require(self.data or not self.wan_teacher, "This recipe needs prompts: pass --data FILE, with one per line.")
         with open_folder(out, "a tuned world", self.compute, runs_on_gpu(str(self.world))) as folder:
-            world = load_start(str(self.world), variant=self.variant, decoder="full")
+            # On the CPU, since the stages put their own copies on the device and need all of its memory.
+            world = load_world(str(self.world), variant=self.variant, device="cpu", decoder="full")
             world = replace(world, card=replace(world.card, name=f"{world.card.name}-tuned"))
-            source, original = world.domain.clips(world), world.folder
+            source = world.domain.clips(world)
             self.check(world, source, has_teacher=bool(self.wan_teacher), has_corrector=bool(world.corrector))
             folder.note("world", dict(world.hashes))
             supervision = self.supervision(folder, world, source)
             world, variants = self.distil(folder, world, supervision)
-            return finish(folder, world, self.tuning, variants, extras=lambda target: _inherit(original, target))
+            return finish(
+                folder, world, self.tuning, variants, _other_correctors(world), extras=partial(_inherit, world)
+            )
 
     def supervision(self, folder: TrainingFolder, world: World, source: Source | None) -> Supervision:
         stories = read_stories(world, self.data)
@@ -112,7 +116,15 @@ class PaperRecipe(Settings):
         self.ccl.check(world, source, has_teacher, has_corrector or self.ode_reverse.steps + self.dmd_reverse.steps > 0)
 
 
-def _inherit(original: Path | None, target: Path) -> None:
-    """A tuned world keeps the tiny decoder."""
-    for part in original.glob("fast_codec") if original else ():
-        shutil.copytree(part, target / part.name)
+def _other_correctors(world: World) -> dict[str, Corrector]:
+    """Those that the original stores, but for the kind that is the tuned world's default."""
+    assert world.folder is not None
+    names = [name for name in stored_correctors(world.folder) if name != world.need_corrector().kind]
+    return {name: load_world(world.folder, corrector=name, device="cpu").need_corrector() for name in names}
+
+
+def _inherit(world: World, target: Path) -> None:
+    """A tuned world keeps the original's tiny decoder."""
+    assert world.folder is not None
+    if (world.folder / "fast_codec").is_dir():
+        shutil.copytree(world.folder / "fast_codec", target / "fast_codec")

@@ -63,6 +63,7 @@ class BallsRecipe(PaperRecipe):
             self.codec.steps and (self.generator.steps or self.ode_forward.steps),
             "A new world needs codec steps, and generator or ode_forward steps.",
         )
+        require(not (self.wan_teacher or self.wan_student), "A new world of balls trains its own teacher, not Wan.")
         with open_folder(out, "a world of balls", self.compute) as folder:
             world = self._untrained(folder)
             self.check(world, self.clips, self.teacher.steps > 0, self.generator.steps + self.corrector.steps > 0)

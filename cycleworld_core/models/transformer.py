@@ -155,9 +155,6 @@ class CausalWan(nn.Module):
         with outside_inference_mode():
             return RollingCache([(zeros(), zeros()) for _ in self.blocks], tokens, sink_frames)
 
-    def fuse(self) -> None:
-        pass
-
     @property
     def head_dim(self) -> int:
         return self.config.dim // self.config.num_heads

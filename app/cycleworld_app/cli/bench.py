@@ -23,7 +23,7 @@ RANDOM = "The weights are random, and no text encoder runs."
 def bench(args: Namespace) -> None:
     if args.count:
         _count(args)
-    elif getattr(args, "mode", None):
+    elif args.mode:
         _modes(args)
     else:
         _stages(args)
@@ -32,7 +32,7 @@ def bench(args: Namespace) -> None:
 def _count(args: Namespace) -> None:
     from cycleworld_core.evaluation.profiling.counting import count_modes
 
-    modes = count_modes(getattr(args, "mode", None) or MODES)
+    modes = count_modes(args.mode or MODES)
     report = Report("Work and memory per chunk", {"world": "longlive", "size": (832, 480)}, modes)
     print(json.dumps({"modes": modes}) if args.json else report.markdown())
 

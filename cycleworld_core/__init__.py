@@ -25,6 +25,7 @@ _HOMES = {
     "read_script": "io.scripts",
     "read_start": "io.start",
     "load_world": "worlds.loading",
+    "fit_corrector": "training.fitting",
     "compare": "evaluation.comparison",
 }
 __all__ = list(_HOMES)
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from cycleworld_core.sampling.inspection import inspect_chunk
     from cycleworld_core.sampling.rollout import Rollout
     from cycleworld_core.sampling.timeline import Segment, Timeline
+    from cycleworld_core.training.fitting import fit_corrector
     from cycleworld_core.worlds.loading import load_world
 else:
 

@@ -10,7 +10,7 @@ from cycleworld_core.errors import require
 if TYPE_CHECKING:
     from cycleworld_core.domain import Domain
 
-DEFAULT_WORLD = "balls"
+DEFAULT_WORLD = "islands"
 DOMAINS = {  # each folder under `domains`, with the recipes that its `recipe.py` holds
     "islands": ("islands",),
     "balls": ("tiny", "balls", "distilled"),

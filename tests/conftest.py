@@ -27,6 +27,11 @@ def balls():
     return cw.load_world("balls")
 
 
+@pytest.fixture(scope="session")
+def islands():
+    return cw.load_world("islands")
+
+
 @pytest.fixture
 def cli(capsys):
     """Run a command in this process. It must succeed, or with `refused` be refused in a line or two."""

@@ -1,16 +1,23 @@
 """CGI against independent answers."""
 
 import copy
+import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from diffusers import WanTransformer3DModel
+from hypothesis import given
+from hypothesis import strategies as st
 
 import cycleworld_core as cw
+from cycleworld_core.cycle.methods import describe_guidance
+from cycleworld_core.models.schedule import Sampler
 from cycleworld_core.randomness import keyed_noise
-from cycleworld_core.sampling.calibration import SHARE, measure_scales
+from cycleworld_core.sampling.calibration import measure_scales, steps_to_minimum
 from support import RED, SMALL, close, random_world
 
 WORLD = random_world()
@@ -152,12 +159,102 @@ def test_the_corrector_reads_the_previous_chunks_prompt():
     assert chunk.discrepancy == cw.cycle_discrepancy(reverse, chunk.latent, previous, noise).item()
 
 
+@given(st.floats(0.1, 10), st.floats(0, 3))
+def test_the_derived_step_reaches_the_minimum_whatever_the_gain_and_the_floor(gain, floor):
+    z = keyed_noise((3, 50)) + 5
+    steps = steps_to_minimum(lambda x: (gain * (x - 5)).square().sum(1) + floor * 50 * gain**2, z)
+    assert steps.tolist() == pytest.approx([1 / (2 * gain**2)] * 3, rel=0.06)
+
+
+def test_the_step_scale_is_the_same_in_bfloat16(balls):
+    rounded = copy.deepcopy(balls)
+    rounded.generator.bfloat16(), rounded.corrector.network.bfloat16()
+    assert measure_scales(rounded) == pytest.approx(measure_scales(balls), rel=0.3)
+
+
 @pytest.mark.parametrize("target", ["noisy", "clean"])
-def test_the_measured_scale_moves_unseen_chunks_by_the_share(target):
-    rollout = play(None, 2, seed=range(100, 108))
-    plain = rollout.denoise("a").latent
-    guided = rollout.denoise("a", cw.Guidance(target=target, scale=measure_scales(WORLD)[target])).latent
-    assert ((guided - plain).norm() / plain.norm()).item() == pytest.approx(SHARE, rel=0.3)
+@pytest.mark.parametrize("eta", [10, 300, 10_000])
+def test_no_update_raises_the_discrepancy(target, eta):
+    steps = []
+
+    def watched(z, step):
+        guided = cw.Guidance(eta, target=target, scale=1e4)(z, step)
+        steps.append((step.discrepancy(step.denoise(z)), step.discrepancy(guided)))
+        return guided
+
+    play(watched, 3)
+    assert all(after <= before for before, after in steps) and any(after < before for before, after in steps)
+
+
+def best_of_two(z, step):
+    first, second = step.denoise(z), step.denoise(z + 0.1 * step.noise("second try"))
+    better = step.discrepancy(second) < step.discrepancy(first)
+    return torch.where(better.view(-1, 1, 1, 1, 1), second, first)
+
+
+def test_a_method_with_noise_repeats_in_a_branch_and_in_a_batch():
+    rollout = play(best_of_two, 3, seed=[5, 6])
+    assert torch.equal(rollout.branch(2).step("a", best_of_two).latent, rollout.history[2].latent)
+    close(rollout.latents[1], play(best_of_two, 3, seed=6).latents[0])
+    assert (rollout.latents - play(None, 3, seed=[5, 6]).latents).abs().max() > 0.01
+
+
+def test_a_step_tells_its_time_and_the_chunk_before():
+    seen = []
+    rollout = play(lambda z, step: seen.append(step) or step.denoise(z), 2)
+    assert [(step.t, step.sigma) for step in seen] == WORLD.card.sampler.steps()
+    assert torch.equal(seen[0].previous, rollout.history[0].latent)
+    assert not torch.equal(seen[0].noise(), seen[1].noise())
+
+
+def test_methods_that_differ_are_described_differently():
+    def scaled(factor):
+        return lambda z, step: factor * step.denoise(z)
+
+    def shifted(z, step, by=0):
+        return step.denoise(z) + by
+
+    def methods():
+        return [
+            *(scaled(x) for x in (1, 2, torch.ones(1), torch.zeros(1))),
+            *(partial(shifted, by=x) for x in (1, 2)),
+            *(cw.Method("mine", f) for f in (scaled(3), best_of_two)),
+            lambda z, step: z + 1,
+            lambda z, step: z - 1,
+        ]
+
+    described = [json.dumps(describe_guidance(method)) for method in methods()]
+    assert len(set(described)) == 10 and described == [json.dumps(describe_guidance(m)) for m in methods()]
+
+
+@pytest.mark.parametrize("wrong", [lambda z, step: z[:, :1], lambda z, step: z[0], lambda z, step: None])
+def test_guidance_that_returns_no_chunk_is_refused_and_nothing_is_committed(wrong):
+    rollout = play(None, 2)
+    with pytest.raises(cw.Refusal, match="must return a latent"):
+        rollout.step("a", wrong)
+    assert len(rollout) == 2
+
+
+def test_chunks_of_one_frame_have_a_discrepancy():
+    world = random_world(Sampler(chunk_frames=1, context_frames=3, sink_frames=1))
+    assert play(cw.Guidance(), 2, world).history[1].discrepancy > 0
+
+
+def test_two_threads_commit_what_they_record():
+    rollout = play(None, 1)
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(rollout.step, "ab" * 6))
+    again = play(None, 1)
+    for chunk in rollout.history[1:]:
+        assert torch.equal(again.step(chunk.prompts).latent, chunk.latent)
+
+
+def test_a_world_that_was_loaded_in_inference_mode_can_be_guided(balls):
+    with torch.inference_mode():
+        rollout = cw.Rollout(cw.load_world("balls"), decode=False)
+        inside = [rollout.step(RED, cw.Guidance()).latent for _ in range(2)]
+    plain = cw.Rollout(balls, decode=False)
+    assert all(torch.equal(x, plain.step(RED, cw.Guidance()).latent) for x in inside)
 
 
 def test_the_discrepancy_jumps_at_a_disturbance(balls):

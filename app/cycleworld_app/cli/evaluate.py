@@ -52,10 +52,12 @@ def _sweep(args: Namespace) -> None:
     from cycleworld_core.training.sweep import sweep_lambda
 
     require(args.out, "This experiment trains. Name a folder for it: --out DIR.")
-    unused = [name for name in ("corrector", "lora", "steps", "context", "compile", "data") if getattr(args, name)]
+    unused = [name for name in ("lora", "steps", "context", "compile") if getattr(args, name)]
     require(not unused, f"This experiment tunes the world as it is stored. Leave --{''.join(unused[:1])} out.")
-    sweep = partial(sweep_lambda, args.world, args.variant or "untuned", args.device, _protocol(args))
-    _deliver(args, "lambda", lambda: sweep(args.out / "training"))
+    world = _load(args)
+    if not args.variant and "untuned" in world.variants:
+        world = _load(args, variant="untuned")
+    _deliver(args, "lambda", partial(sweep_lambda, world, _protocol(args), args.out / "training"))
 
 
 def show(args: Namespace, report: Report) -> None:

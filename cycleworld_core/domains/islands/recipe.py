@@ -44,7 +44,7 @@ PAIRS = Pairs(batch=96, openings=24, huber=0.02, context_noise=0.2)
 class IslandsRecipe:
     network: Network = Network(96, 4, 192, 3)
     generator: Denoising = Denoising(4500, optimiser=Optimiser(lr=6e-3), **vars(PAIRS))
-    local: LocalFitting = LocalFitting(2000, batch=8, optimiser=replace(EXACT, lr=5e-3))
+    local: LocalFitting = LocalFitting(2000, batch=8, lag_decay=2, optimiser=replace(EXACT, lr=5e-3))
     corrector: Denoising = Denoising(
         500, batch=96, huber=0.02, pure_noise_share=1.0, context_noise=0.05, optimiser=Optimiser(lr=1e-3)
     )

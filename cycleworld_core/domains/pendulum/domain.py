@@ -33,10 +33,10 @@ class Pendulum(Domain):
         return card.get("space") == SPACE_OF_0_1_0
 
     def clips(self, world: World) -> "Source":
-        from cycleworld_core.training.data.clips import Bank
+        from cycleworld_core.training.data.clips import LatentDataset
 
         latents = world.codec.encode(torch.tensor(swings(2000, 120, seed=0)))
-        return Bank(list(latents), [world.text_encoder.embed("")] * len(latents))
+        return LatentDataset(list(latents), [world.text_encoder.embed("")] * len(latents))
 
     def trial(self, world: World, protocol: Protocol, seeds: Sequence[int]) -> Trial:
         return Trial([Timeline({0: world.card.examples[0]}, protocol.seconds)] * len(seeds))

@@ -24,6 +24,7 @@ from cycleworld_core.worlds.lora import merge_lora, read_lora
 from support import REFERENCE, close, reference_network, wait_until
 from tiny_wan import LONGLIVE, add_tiny_wan, in_bfloat16, shrink, write_files
 
+BRIEF_TUNING = ("--tuning.seeds", 1, "--tuning.seconds", 2)
 REVISION = "0123456789" * 4
 SMALL = ("--device", "cpu", "--size", "32x16")
 
@@ -126,7 +127,7 @@ def test_a_cpu_without_bfloat16_gives_the_same_text(files, tmp_path, monkeypatch
 def test_the_whole_route_in_bfloat16(cli, tmp_path, monkeypatch, kind):
     in_bfloat16(monkeypatch)
     name = add_tiny_wan(tmp_path / "files")
-    fit = ("--kind", kind, "--videos", 2, "--steps", 3, "--out", tmp_path / "fit")
+    fit = ("--kind", kind, "--videos", 2, "--steps", 3, *BRIEF_TUNING, "--out", tmp_path / "fit")
     cli("train", "corrector", "--world", name, "--device", "cpu", *fit)
     world = cw.load_world(name, device="cpu", corrector=tmp_path / "fit")
     guidance = preferred_guidance(world)
@@ -176,7 +177,7 @@ def test_a_branch_and_a_start_clip_replay_the_decoder(hub, tmp_path, decoder):
 
 def test_a_corrector_plugs_into_another_generator_of_the_family(cli, hub, tmp_path):
     add_small(cli, "self-forcing")
-    fit = ("--kind", "light", "--videos", 2, "--steps", 2, "--out", tmp_path / "fit")
+    fit = ("--kind", "light", "--videos", 2, "--steps", 2, *BRIEF_TUNING, "--out", tmp_path / "fit")
     cli("train", "corrector", "--world", "self-forcing", "--device", "cpu", *fit)
     guided = ("--corrector", tmp_path / "fit" / "corrector", "--cgi", "--prompt", "a", "--seconds", 2)
     cli("generate", "--world", "causvid", *SMALL, *guided, "--out", tmp_path / "run")

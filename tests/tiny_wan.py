@@ -1,7 +1,6 @@
 """Files laid out as the publishers' are, at tiny size, and worlds made from them."""
 
 import json
-import sys
 
 import torch
 from diffusers import AutoencoderKLWan, WanTransformer3DModel
@@ -9,7 +8,6 @@ from safetensors.torch import load_file
 from transformers import T5Tokenizer, UMT5Config, UMT5EncoderModel
 
 from cycleworld_core.models.taehv import Taehv, TaehvConfig
-from cycleworld_core.training import corrector, starting  # noqa: F401 (so that `in_bfloat16` finds them)
 from cycleworld_core.worlds import catalogue, devices, published
 from support import REFERENCE, TINY_VAE
 
@@ -58,7 +56,9 @@ def add_tiny_wan(folder, name="longlive"):
 
 def in_bfloat16(monkeypatch):
     """Give worlds on the CPU the precision that they have on a GPU."""
-    choose = devices.choose_dtype
-    for name, module in list(sys.modules.items()):
-        if name.startswith("cycleworld") and vars(module).get("choose_dtype") is choose:
-            monkeypatch.setattr(module, "choose_dtype", lambda _, precision: choose(torch.device("cuda"), precision))
+
+    def as_on_a_gpu(device, precision):
+        return getattr(torch, precision)
+
+    # Modules import the function by name, so it is its code that must change.
+    monkeypatch.setattr(devices.choose_dtype, "__code__", as_on_a_gpu.__code__)

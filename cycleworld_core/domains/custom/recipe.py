@@ -33,7 +33,7 @@ from cycleworld_core.training.stages.ccl import ANCHORED, train_ccl
 from cycleworld_core.training.stages.denoising import Denoising, Pairs, train_denoiser
 from cycleworld_core.training.stages.self_forcing import SelfForcing, Supervision
 from cycleworld_core.worlds.loading import load_world
-from cycleworld_core.worlds.parts import load_part
+from cycleworld_core.worlds.parts import load_part, save_part
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,8 @@ class CustomRecipe(Settings):
 
         place, every = folder.path / ENCODED / space, round(1 / self.held_out)
         if rank() == 0 and not read_index(place):
+            if old and (finished := folder.path / "world" / "codec").is_dir():
+                save_part(load_part(finished, type(codec)), place / "codec")
             hashes = [digest for digest, _ in files]
             prepare(Store(place, card, codec), data, columns, hashes, every, old, folder.job.device)
         together()

@@ -54,6 +54,52 @@ def test_text_lines_are_videos_and_infinity_rope_counts_in_chunks(tmp_path):
     assert script.not_applied == {"hard cuts (#)", "subtitles"}
 
 
+def test_times_and_percentages_are_read(tmp_path):
+    table = "start,prompt,weight,transition\n0:00,a,,\n0:05,b,70%,0:02\n0:05,c,30 %,\n1:00:02.5,d,,"
+    segments = [cw.Segment(0, "a"), cw.Segment(5, {"b": 0.7, "c": 0.3}, 2), cw.Segment(3602.5, "d")]
+    assert read(tmp_path, "s.csv", table).videos == [cw.Timeline(segments)]
+
+
+def test_helios_gives_a_video_for_each_id(tmp_path):
+    table = 'id,prompt_index,prompt,refined_prompt\n3,10,"c, last",\n7,0,x,finer\n3,1,a,\n3,2,b,'
+    script = read(tmp_path, "s.csv", table)
+    assert script.videos == [
+        cw.Timeline({0: "a", 9.625: "b", 19.25: "c, last"}, 28.875),
+        cw.Timeline({0: "finer"}, 9.625),
+    ]
+    assert not script.not_applied and read(tmp_path, "s.csv", table, switch_every=2).videos[0].seconds == 6
+
+
+def test_scopes_workflows_and_timelines_are_read(tmp_path):
+    one, two = [{"text": "a", "weight": 100}], [{"text": "b", "weight": 70}, {"text": "c", "weight": 30}]
+    rows = [(0, 6.2, one, 0, "linear"), (6.2, 12, two, 4, "slerp"), (12, 14, [], 0, "linear")]
+    new = ("start_time", "end_time", "prompts", "transition_steps", "temporal_interpolation_method")
+    old = ("startTime", "endTime", "prompts", "transitionSteps", "temporalInterpolationMethod")
+    workflow = {"format": "scope-workflow", "pipelines": [{}], "prompts": two, "timeline": None}
+    for data, unused in [
+        (workflow | {"timeline": {"entries": [dict(zip(new, row, strict=True)) for row in rows]}}, "pipelines"),
+        ({"prompts": [dict(zip(old, row, strict=True)) for row in rows], "settings": {"seed": 7}}, "settings"),
+    ]:
+        script = read(tmp_path, "s.scope-workflow.json", json.dumps(data))
+        assert script.videos == [cw.Timeline([cw.Segment(0, "a"), cw.Segment(6.2, {"b": 0.7, "c": 0.3}, 3)], 14)]
+        assert script.timed and {word.split()[0] for word in script.not_applied} == {unused, "slerp"}
+    assert read(tmp_path, "s.json", json.dumps(workflow)).videos == [cw.Timeline({0: {"b": 0.7, "c": 0.3}})]
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("s.txt", "a\nb\nc"),
+        ("s.json", json.dumps({"videos": [{"prompts": ["a"]}] * 3})),
+        ("s.csv", "id,prompt_index,prompt\n1,1,a\n2,1,a\n3,1,a"),
+    ],
+)
+def test_the_limit_on_videos_holds_for_every_kind_of_file(tmp_path, monkeypatch, name, text):
+    monkeypatch.setattr("cycleworld_core.io.scripts.MAX_VIDEOS", 2)
+    with pytest.raises(cw.Refusal, match="more than 2 videos"):
+        read(tmp_path, name, text)
+
+
 def test_unused_settings_are_named(tmp_path):
     assert read(tmp_path, "s.csv", "start,prompt,seed\n0,a,7").not_applied == {"the column seed"}
     assert read(tmp_path, "s.jsonl", '{"prompts": ["a"], "seed": 7}').not_applied == {"seed"}
@@ -79,6 +125,14 @@ def test_unused_settings_are_named(tmp_path):
         ("s.json", '{"segments": [{"start": 0}]}', "Expected"),
         ("s.json", '{"format": 2, "segments": []}', "later release"),
         ("s.txt", "a[3s] | [2s]", "line 1: A prompt is empty"),
+        ("s.csv", "start,prompt\n0,a\n0:75,b", "line 3: start"),
+        ("s.csv", "start,prompt,weight\n0,a,70%\n0,b,30", "line 3: Give all the weights"),
+        ("s.csv", "id,prompt_index,prompt\n1,1,a\n1,1,b", "line 3: The video 1 already"),
+        ("s.json", '{"segments": [{"start": null, "prompts": [{"text": "a"}]}]}', "start, in seconds, is empty"),
+        ("s.json", '{"prompts": [{"startTime": 0, "prompts": [{"text": "a"}]}]}', "Scope"),
+        pytest.param("s.json", "[" * 5000, "nested too deeply", id="deep"),
+        ("s.xlsx", "PK", "Excel workbook"),
+        ("s.txt", r"{\rtf1\ansi a red ball}", "rich text"),
         ("s.txt", "\n \n", "no prompts"),
     ],
 )

@@ -11,10 +11,20 @@ from pathlib import Path
 from cycleworld_core.errors import Refusal, require
 
 MAX_BYTES = 200 * 2**20
+NOT_TEXT = {
+    **dict.fromkeys([".xlsx", ".xlsm", ".xls"], "an Excel workbook. Save it as CSV UTF-8."),
+    **dict.fromkeys([".ods", ".numbers"], "a spreadsheet. Export it as CSV."),
+    **dict.fromkeys([".docx", ".doc", ".odt", ".pages"], "a word processor's document. Save it as plain text."),
+    ".rtf": "rich text (RTF). Save it as plain text.",
+    ".pdf": "a PDF. Copy its text into a plain text file.",
+}
 GROUPED = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 
 def read_text(path: Path) -> str:
+    if kind := NOT_TEXT.get(path.suffix.lower()):
+        raise Refusal(f"{path} is {kind}")
+    require(not path.is_dir(), f"{path} is a folder. Name a text file, such as a .txt or a .csv.")
     try:
         require(path.stat().st_size <= MAX_BYTES, f"{path} is larger than {MAX_BYTES // 2**20} MB. Split it.")
         text = path.read_text("utf-8-sig")
@@ -23,6 +33,7 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError:
         text = "\0"
     require("\0" not in text, f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.")
+    require(not text.startswith("{\\rtf"), f"{path} is {NOT_TEXT['.rtf']}")
     return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
@@ -54,7 +65,8 @@ def read_rows(path: Path) -> list[tuple[int, list[str]]]:
                 raise Refusal(
                     f"{path}, line {line}: {cell} may have a decimal or a thousands comma. Use a point, or none."
                 )
-            rows += [(line, cells)] if any(cells) else []
+            if any(cells):
+                rows.append((line, cells))
             line = reader.line_num + 1
     except csv.Error as error:
         raise Refusal(f"{path}, line {line}: a quotation mark is out of place or never closed.") from error
@@ -67,6 +79,19 @@ def number(cell: str, name: str) -> float:
         return float(cell.replace(",", ".").replace("−", "-"))
     except ValueError as error:
         raise Refusal(f"{name} must be a number, not {cell[:40]!r}.") from error
+
+
+def time_in_seconds(cell: str, name: str) -> float:
+    """A number, or a time such as 0:05 (minutes and seconds) or 1:00:05."""
+    clock = re.fullmatch(r"(?:(\d{1,2}):)?(\d{1,4}):([0-5]\d(?:[.,]\d+)?)", cell)
+    if not clock:
+        return number(cell, name)
+    return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + number(clock[3], name)
+
+
+def share(cell: str, name: str) -> float:
+    """A number, or a percentage: 70% is 0.7."""
+    return number(cell[:-1], name) / 100 if cell.endswith("%") else number(cell, name)
 
 
 @contextmanager

@@ -30,5 +30,7 @@ def blend_to_json(blend: Blend) -> list[dict[str, Any]]:
 def blend_from_json(prompts: Iterable[Mapping[str, Any]]) -> Blend:
     blend: Blend = {}
     for prompt in prompts:
-        blend[prompt["text"]] = blend.get(prompt["text"], 0) + prompt.get("weight", 1)
+        weight = prompt.get("weight", 1)
+        require_number("A prompt's weight", weight, 0, 10**9)
+        blend[prompt["text"]] = blend.get(prompt["text"], 0) + weight
     return blend

@@ -48,7 +48,12 @@ def test_the_wheel_generates_and_serves_offline(tmp_path):
     assert "cycleworld = cycleworld_app.cli:main" in entry_points.read_text()
     command = [sys.executable, "-c", ALONE + "from cycleworld_app.cli import main; sys.exit(main())"]
     environment = {**OFFLINE, "PYTHONPATH": str(tmp_path / "site")}
-    subprocess.run([*command, "generate", "--prompt", RED, "--out", "run"], cwd=tmp_path, env=environment, check=True)
+    subprocess.run(
+        [*command, "generate", "--world", "balls", "--prompt", RED, "--out", "run"],
+        cwd=tmp_path,
+        env=environment,
+        check=True,
+    )
     assert len(cw.Run.load(tmp_path / "run").chunks) == 7
     assert serves_the_page([*command, "app"], tmp_path, environment)
 

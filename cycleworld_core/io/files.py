@@ -2,7 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterator
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,28 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def move_in(source: Path, folder: Path, names: Sequence[str | Path], outdated: Sequence[str | Path] = ()) -> None:
+    """Move these files of `source` into `folder`, and delete its `outdated` ones: all of that, or nothing.
+
+    The first name leaves first and arrives last, so a folder that has that file is never a mixture, even after a kill.
+    """
+    aside = Path(tempfile.mkdtemp(prefix=".replaced-", dir=folder))
+    leaving = [name for name in dict.fromkeys(map(Path, [*names, *outdated])) if (folder / name).is_file()]
+    moves = [(folder / name, aside / name) for name in leaving]
+    moves += [(source / name, folder / name) for name in reversed(names)]
+    try:
+        for here, there in moves:
+            there.parent.mkdir(parents=True, exist_ok=True)
+            here.rename(there)
+    except BaseException:  # Ctrl-C, or on Windows a file that is in use.
+        for here, there in reversed(moves):
+            if not here.exists():
+                there.rename(here)
+        shutil.rmtree(aside, ignore_errors=True)
+        raise
+    shutil.rmtree(aside, ignore_errors=True)
+
+
 def write_json(path: Path, data: object) -> None:
     with replacing(path) as partial:
         partial.write_text(json.dumps(data, indent=1, allow_nan=False) + "\n", "utf-8", newline="\n")
@@ -35,13 +59,18 @@ def write_json(path: Path, data: object) -> None:
 def read_json(path: Path, latest_format: int | None = None) -> dict[str, Any]:
     try:
         data = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise Refusal(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from error
+    except OSError as error:
+        raise Refusal(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"{path} is damaged: {error}. Restore it from a copy.") from error
     require(isinstance(data, dict), f"{path} must hold a JSON object.")
-    known = latest_format is None or data.get("format") in range(1, latest_format + 1)
-    require(
-        known, f"{path} has the format {data.get('format')!r}, which this release cannot read. Upgrade Cycle-World."
-    )
+    if latest_format is not None:
+        stated = data.get("format")
+        require(isinstance(stated, int) and stated > 0, f"{path} is damaged, or not ours: it states no format.")
+        require(
+            stated <= latest_format,
+            f"{path} has the format {stated}, which this release cannot read. Upgrade Cycle-World.",
+        )
     return data
 
 
@@ -50,18 +79,24 @@ def claimed(folder: Path) -> Iterator[None]:
     """Create an output folder, and keep other processes out of it."""
     lock = FileLock(folder / LOCK, timeout=0)
     try:
+        is_new = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout as error:
         raise Refusal(f"Another process is writing to {folder}. Wait for it, or choose another folder.") from error
     except OSError as error:
         raise Refusal(f"Cannot write to the folder {folder}: {error.strerror}. Choose another one.") from error
+    failed = True
     try:
         yield
+        failed = False
     finally:
         with suppress(OSError):  # Windows removes it on release.
             (folder / LOCK).unlink()
         lock.release()
+        if is_new and failed:
+            with suppress(OSError):  # It is not empty.
+                folder.rmdir()
 
 
 def holds_files(folder: Path) -> bool:

@@ -2,13 +2,11 @@
 
 import base64
 import csv
-import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -18,57 +16,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cycleworld_core import __version__
+from cycleworld_core.cycle.guidance import Guide
+from cycleworld_core.cycle.methods import method_name
 from cycleworld_core.errors import Refusal, parsed, require
-from cycleworld_core.io.files import claimed, holds_files, read_json
-from cycleworld_core.io.growing import GrowingJson, GrowingTensor, read_grown
-from cycleworld_core.io.records import from_record, to_record
-from cycleworld_core.io.text import as_text_cell
-from cycleworld_core.io.video import VideoWriter, read_pictures
-from cycleworld_core.models.codec import Size
-from cycleworld_core.models.schedule import Sampler
+from cycleworld_core.io.files import read_json, replacing
+from cycleworld_core.io.growing import read_grown
+from cycleworld_core.io.recording import FILES, FORMAT, LATENTS, RECORD, STATES, VIDEO, frames_file, recording
+from cycleworld_core.io.records import Contents, Origin, UnsavedGuide, require_recordable
+from cycleworld_core.io.text import as_text_cell, located
+from cycleworld_core.io.video import read_pictures
 from cycleworld_core.models.world import World
 from cycleworld_core.sampling.chunk import Chunk
 from cycleworld_core.sampling.rollout import Rollout
 from cycleworld_core.sampling.timeline import Timeline
 
-FORMAT = 1
 MAX_PACKED = 4 * 2**30
-RECORD, LATENTS, VIDEO, STATES = FILES = ("run.json", "latents.safetensors", "video.mp4", "states.csv")
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What made a run."""
-
-    version: str
-    world: str
-    variant: str | None
-    seed: int
-    device: str
-    precision: str
-    size: Size
-    fps: float
-    sampler: Sampler
-    step_scales: dict[str, float]
-    weights: dict[str, str]
-
-    @classmethod
-    def of(cls, world: World, seed: int) -> "Origin":
-        card, scales = world.card, dict(world.corrector.pairing.scales) if world.corrector else {}
-        where = (world.device.type, world.precision)
-        return cls(
-            __version__,
-            card.name,
-            world.variant,
-            seed,
-            *where,
-            card.size,
-            card.fps,
-            card.sampler,
-            scales,
-            dict(world.hashes),
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,44 +39,23 @@ class Run:
     origin: Origin = field(repr=False)
     timeline: Timeline = field(repr=False)
     chunks: list[Chunk] = field(repr=False)
+    frames_file: str = field(default=VIDEO, repr=False)
 
     @staticmethod
-    @contextmanager
     def record(
         folder: str | Path, world: World, seed: int, timeline: Timeline | None = None, overwrite: bool = False
-    ) -> Iterator[Callable[[Chunk], None]]:
-        """Yield a function that writes each chunk as it is made."""
-        folder = Path(folder)
-        with claimed(folder), ExitStack() as stack:
-            check_output(folder, overwrite)
-            remove_runs(folder)
-            fields = {"format": FORMAT, **asdict(Origin.of(world, seed)), "timeline": timeline and timeline.to_json()}
-            latents = GrowingTensor(folder / LATENTS, "latents", world.chunk_shape[1:])
-            record = GrowingJson(folder / RECORD, fields, "chunks")
-            show: Callable[[Any], None]
-            if world.has_pictures:
-                show = stack.enter_context(closing(VideoWriter(folder / VIDEO, world.card.size, world.card.fps))).write
-            else:
-                table = stack.enter_context((folder / STATES).open("w", buffering=1))
-                show = partial(np.savetxt, table, fmt="%.17g", delimiter=",")
-
-            def add(chunk: Chunk) -> None:
-                entry = to_record(chunk)
-                require(chunk.frames.size, "A run needs pictures, and this rollout has decode=False.")
-                show(chunk.frames.reshape(chunk.frames.shape[-4 if world.has_pictures else -2 :]))
-                latents.append(chunk.latent[0])
-                record.append(entry)
-
-            yield add
+    ) -> AbstractContextManager[Callable[[Chunk], None]]:
+        """Yield a function that writes each chunk as it is made. An old run stays until the block has ended well."""
+        return recording(Path(folder), world, seed, timeline, overwrite)
 
     @classmethod
     def save(
         cls, folder: str | Path, rollout: Rollout, timeline: Timeline | None = None, overwrite: bool = False
     ) -> "Run":
-        require(len(rollout), "There is nothing to save yet.")
+        require(any(chunk.prompts for chunk in rollout.history), "There is nothing to save yet.")
         require(rollout.given_noise is None, "A run repeats from its seed, so it cannot hold given noise.")
-        for chunk in rollout.history:  # before anything is replaced
-            to_record(chunk)
+        for chunk in rollout.history:  # before anything is written
+            require_recordable(chunk)
         with cls.record(folder, rollout.world, rollout.seeds[0], timeline, overwrite) as add:
             for chunk in rollout.replay():
                 add(chunk)
@@ -123,21 +64,20 @@ class Run:
     @classmethod
     def load(cls, folder: str | Path) -> "Run":
         """Open a run up to its last whole chunk. No weights are needed."""
-        folder = Path(folder)
-        data = read_json(folder / RECORD, FORMAT)
-        origin, latents = parsed(Origin, data, folder / RECORD), read_grown(folder / LATENTS, "latents")
-        whole = latents[None].split(origin.sampler.chunk_frames, 1)[: len(latents) // origin.sampler.chunk_frames]
-        try:
-            chunks = [from_record(*pair) for pair in zip(data["chunks"], whole, strict=False)]
-            require(chunks, f"{folder} was stopped before its first chunk.")
-            stored = data["timeline"] and Timeline.from_json(data["timeline"])
-        except (KeyError, TypeError) as error:
-            raise Refusal(f"{folder / RECORD} is damaged: {error}.") from error
-        return cls(folder, origin, stored or _timeline_of(chunks, 4 * origin.sampler.chunk_frames / origin.fps), chunks)
+        folder, path = Path(folder), Path(folder) / RECORD
+        require(not folder.is_file(), f"{folder} is a file. Give the run's folder, which holds {RECORD}.")
+        data = read_json(path, FORMAT)
+        origin, contents = parsed(Origin, data, path), parsed(Contents, data, path)
+        require(contents.chunks, f"{folder} was stopped before its first chunk.")
+        latents = _chunk_latents(folder / LATENTS, origin.sampler.chunk_frames)
+        with located(path):
+            chunks = [record.chunk(latent) for record, latent in zip(contents.chunks, latents, strict=False)]
+            timeline = contents.stored_timeline() or _timeline_of(chunks, origin.chunk_pictures / origin.fps)
+        return cls(folder, origin, timeline, chunks, frames_file(data))
 
     def pack(self, path: Path) -> None:
-        with zipfile.ZipFile(path, "w") as archive:
-            for name in filter(lambda name: (self.folder / name).exists(), FILES):
+        with replacing(Path(path)) as partial, zipfile.ZipFile(partial, "w") as archive:
+            for name in filter(lambda name: (self.folder / name).exists(), (RECORD, LATENTS, self.frames_file)):
                 archive.write(self.folder / name, name)
 
     @classmethod
@@ -152,7 +92,9 @@ class Run:
                 for name, member in own:
                     member.filename = name
                     archive.extract(member, folder)
-        except (zipfile.BadZipFile, zlib.error) as error:
+        except RuntimeError as error:
+            raise Refusal(f"{path.name} has a password, or a rare kind of compression. Zip it plainly.") from error
+        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
             raise Refusal(f"{path.name} is not a whole zip file.") from error
         return cls.load(folder)
 
@@ -170,37 +112,44 @@ class Run:
 
     def pictures(self) -> Iterator[NDArray[Any]]:
         """The saved video, picture by picture, or the states."""
-        if (self.folder / STATES).exists():
+        if self.frames_file == VIDEO:
+            return read_pictures(self.folder / VIDEO)
+        try:
             return iter(np.loadtxt(self.folder / STATES, delimiter=",", ndmin=2))
-        return read_pictures(self.folder / VIDEO)
+        except (OSError, ValueError) as error:
+            raise Refusal(f"{self.folder / STATES} is missing or damaged. Its world can decode the latents.") from error
 
     def rollout(self, world: World) -> Rollout:
         """The run as a rollout, to extend or to branch. The world must have the same weights."""
         origin = self.origin
-        other = [
-            part for part, digest in origin.weights.items() if world.hashes.get(part) != digest and part != "codec"
-        ]
-        other += ["lora"] * ("lora" in world.hashes and "lora" not in origin.weights)
-        require(
-            not other, f"This run was made with another {' and '.join(other)}, so it can be played but not repeated."
-        )
+        _require_same_weights(origin, world)
         corrector = world.corrector
         if corrector and origin.step_scales:
             corrector = replace(corrector, pairing=replace(corrector.pairing, scales=origin.step_scales))
-        card = replace(world.card, size=origin.size, sampler=origin.sampler)
+        card = replace(world.resized(origin.size).card, sampler=origin.sampler)
         rollout = Rollout(replace(world, card=card, corrector=corrector), origin.seed)
         for chunk in self.chunks:
             rollout.commit(chunk)
         return rollout
 
-    def repeat(self, world: World) -> Iterator[Chunk]:
-        """Generate the run again from its recorded inputs."""
+    def repeat(self, world: World, *methods: Guide) -> Iterator[Chunk]:
+        """Generate the run again from its recorded inputs. `methods` are those of your own that guided it."""
+        by_name = {method_name(method): method for method in methods}
+
+        def guide(recorded: Guide | None) -> Guide | None:
+            if not isinstance(recorded, UnsavedGuide):
+                return recorded
+            if recorded.custom not in by_name:
+                raise recorded.refusal()
+            return by_name[recorded.custom]
+
         rollout = self.rollout(world).branch(sum(not chunk.prompts for chunk in self.chunks))
-        again = (rollout.step(c.prompts, c.guidance, c.disturbance) for c in self.chunks[len(rollout) :])
+        inputs = [(c.prompts, guide(c.guidance), c.disturbance, c.actions) for c in self.chunks[len(rollout) :]]
+        again = (rollout.step(*each) for each in inputs)
         return chain(rollout.replay(), again)
 
     def _repr_html_(self) -> str | None:
-        if not (self.folder / VIDEO).exists():
+        if self.frames_file != VIDEO or not (self.folder / VIDEO).exists():
             return None
         data = base64.b64encode((self.folder / VIDEO).read_bytes()).decode()
         return f'<video controls autoplay muted loop src="data:video/mp4;base64,{data}"></video>'
@@ -213,25 +162,29 @@ def _timeline_of(chunks: Sequence[Chunk], chunk_seconds: float) -> Timeline:
     return Timeline({0: made[0].prompts[0], **switches}, len(chunks) * chunk_seconds)
 
 
-def check_output(folder: Path, overwrite: bool) -> None:
+def _chunk_latents(path: Path, frames: int) -> Sequence[Tensor]:
+    latents = read_grown(path, "latents")
+    require(latents.ndim == 4, f"{path} must hold [frames, channels, height, width], not {list(latents.shape)}.")
+    require(len(latents) >= frames, f"{path} is cut short: it holds no whole chunk.")
+    require(latents.isfinite().all(), f"{path} is damaged: it holds numbers that are not finite.")
+    return latents[None].split(frames, 1)[: len(latents) // frames]
+
+
+def _require_same_weights(origin: Origin, world: World) -> None:
+    """The codec may differ, since a world can have two decoders for one latent space."""
+    other = [part for part, digest in origin.weights.items() if world.hashes.get(part) != digest and part != "codec"]
+    if "lora" in world.hashes and "lora" not in origin.weights:
+        other.append("lora")
+    made_with = f"the world {origin.world}"
+    if origin.variant:
+        made_with += f", variant {origin.variant}"
+    if origin.corrector:
+        made_with += f", corrector {origin.corrector}"
     require(
-        overwrite or not holds_files(folder), f"The folder {folder} is not empty. Choose another, or pass --overwrite."
+        not other,
+        f"This run was made with another {' and '.join(other)}, so it can be played but not repeated. "
+        f"It needs {made_with}, with the weights of that time.",
     )
-
-
-def _remove_run(folder: Path) -> None:
-    for name in FILES:
-        (folder / name).unlink(missing_ok=True)
-
-
-def remove_runs(folder: Path) -> None:
-    """The folder's run, and those of a script's videos. Other files stay."""
-    _remove_run(folder)
-    for inner in folder.glob("video-*"):
-        if re.fullmatch(r"video-\d+", inner.name) and not inner.is_symlink() and (inner / RECORD).exists():
-            _remove_run(inner)
-            if not any(inner.iterdir()):
-                inner.rmdir()
 
 
 def write_discrepancies(path: Path, sides: Sequence[Sequence[Chunk]]) -> None:

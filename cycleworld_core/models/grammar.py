@@ -14,13 +14,13 @@ Words = tuple[str, ...]
 
 FILLER = frozenset(["a", "an", "the", "now", "please"])
 NEGATION = re.compile(r"no|not|never|nothing|without|stop\w*|cannot|dont|doesnt|\w+n't")
-_BETWEEN_CLAUSES = re.compile(r"[,.;!\n&]|\b(?:and|with)\b")
+_BETWEEN_CLAUSES = re.compile(r"[,.;:!?\n&]|\b(?:and|with)\b")
 _WORD = re.compile(r"\w+(?:'\w+)?|[^\w\s'\"“”]")  # Any other sign counts as a word that nobody knows.
 MAX_GUESSES = 100  # words of a refused prompt that the suggestion draws on
 
 
 class Grammar:
-    """A prompt is a row of phrases in any order. Case, articles, commas and "and" do not matter.
+    """A prompt is a row of phrases in any order. Case, articles, punctuation and "and" do not matter.
 
     world: its name, for refusals.
     phrases: patterns with their meanings. In "fly|go to? north", `|` offers a choice and `?` makes a word optional.

@@ -1,6 +1,7 @@
 """What every text encoder offers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,9 @@ class TextEncoder(nn.Module, ABC):
     def read(self, prompt: str, opening: bool) -> Reading:
         """Check a prompt, cheaply. `opening` says that it is for a video's first chunk."""
         return Reading(" ".join(prompt.split()))
+
+    def encode_ahead(self, prompts: Iterable[str]) -> None:
+        """Start on prompts that will be needed soon. Only a slow encoder has a use for it."""
 
     def recall(self, prompt: str) -> str:
         """What to read: the prompt, or if it comes from a stored run, the reading that it had there."""

@@ -1,7 +1,9 @@
 """A world's parts on disk, in diffusers' layout: a folder with a config.json and one safetensors file."""
 
 import hashlib
+import json
 import shutil
+from collections.abc import Mapping
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
@@ -16,11 +18,14 @@ from cycleworld_core import registry
 from cycleworld_core.errors import Refusal, parsed, require
 from cycleworld_core.io.files import read_json, replacing, write_json
 
+CONFIG = "config.json"
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 CLASSES = {  # The classes that a config.json can name, besides the domains' own, and their modules.
     "CausalWan": "transformer",
     "LocalNetwork": "local",
     "PatchCodec": "plain_codecs",
+    "PictureCodec": "plain_codecs",
+    "ImageVae": "image_vae",
     "StateCodec": "plain_codecs",
     "WanVae": "wan_vae",
     "Taehv": "taehv",
@@ -38,15 +43,15 @@ def save_part(part: Any, folder: Path, dtype: torch.dtype | None = None) -> None
             save_file({key: x.to("cpu", dtype, copy=True).contiguous() for key, x in state.items()}, partial)
     known = {*CLASSES, *registry.parts()}
     name = next(kind.__name__ for kind in type(part).__mro__ if kind.__name__ in known)
-    write_json(folder / "config.json", {"_class_name": name, **asdict(part.config)})
+    write_json(folder / CONFIG, {"_class_name": name, **asdict(part.config)})
     if state:  # safetensors makes its file private, whatever the umask says.
-        shutil.copymode(folder / "config.json", folder / WEIGHTS)
+        shutil.copymode(folder / CONFIG, folder / WEIGHTS)
 
 
 def load_part(folder: Path, role: type[Part], dtype: torch.dtype = torch.float32, device: Any = "cpu") -> Part:
     """A frozen part, ready for use."""
-    config = read_json(folder / "config.json")
-    name = config.pop("_class_name", None)
+    config = read_json(folder / CONFIG)
+    name = str(config.pop("_class_name", "part without a name"))
     kind: Any = (
         getattr(import_module(f"cycleworld_core.models.{CLASSES[name]}"), name)
         if name in CLASSES
@@ -54,11 +59,27 @@ def load_part(folder: Path, role: type[Part], dtype: torch.dtype = torch.float32
     )
     require(kind, f"{folder} holds a {name}, which this release does not know. Upgrade Cycle-World.")
     require(issubclass(kind, role), f"{folder} holds a {name}, where a {role.__name__} belongs.")
-    with torch.device("meta"):
-        part: Part = kind(parsed(get_type_hints(kind.__init__)["config"], config, folder / "config.json"))
+    settings = parsed(get_type_hints(kind.__init__)["config"], config, folder / CONFIG)
+    try:
+        json.dumps(config, allow_nan=False)
+        with torch.device("meta"):
+            part: Part = kind(settings)
+    except Refusal:
+        raise
+    except (ValueError, ArithmeticError, RuntimeError, TypeError, LookupError) as error:
+        raise Refusal(f"{folder / CONFIG} is damaged: no {name} has these settings. Restore it from a copy.") from error
     if part.state_dict():
         assign(part, read_tensors(folder / WEIGHTS), folder / WEIGHTS)
-    return nn.Module.to(part, device, dtype).eval().requires_grad_(False)
+    part = nn.Module.to(part, device, dtype).eval().requires_grad_(False)
+    require_finite(part.state_dict(), folder / WEIGHTS)
+    return part
+
+
+def require_finite(tensors: Mapping[str, Tensor], source: object) -> None:
+    for name, x in tensors.items():
+        if x.numel() and x.is_floating_point() and not x.is_meta:
+            finite = torch.stack(x.aminmax()).isfinite().all()  # Several times faster than testing each number.
+            require(finite, f"{source} is damaged: {name} holds numbers that are not finite. Restore it from a copy.")
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -79,6 +100,11 @@ def assign(part: nn.Module, state: dict[str, Tensor], source: object) -> None:
             for key, x in expected.items()
             if key in state and state[key].shape != x.shape
         ),
+        *(
+            f"{key} holds {state[key].dtype}, not floating-point numbers"
+            for key, x in expected.items()
+            if key in state and x.is_floating_point() and not state[key].is_floating_point()
+        ),
     ]
     require(
         not faults,
@@ -90,7 +116,7 @@ def assign(part: nn.Module, state: dict[str, Tensor], source: object) -> None:
 
 def part_hash(folder: Path) -> str:
     """SHA-256 of the part's weights, or of its config if it has none."""
-    return file_hash(folder / WEIGHTS if (folder / WEIGHTS).exists() else folder / "config.json")
+    return file_hash(folder / WEIGHTS if (folder / WEIGHTS).exists() else folder / CONFIG)
 
 
 def file_hash(path: Path) -> str:

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test check notebooks setup
+.PHONY: run test check notebooks refresh-notebooks setup
 
 run: .venv/.installed
 	$(BIN)/python app/launch.py
@@ -18,10 +18,13 @@ check: .venv/.developing
 notebooks: .venv/.developing
 	$(BIN)/jupyter lab notebooks
 
+refresh-notebooks: .venv/.developing
+	$(BIN)/python tools/refresh_notebooks.py
+
 setup: .venv/.developing
 
 .venv/.installed: pyproject.toml requirements.txt constraints.txt
-	test -d .venv || $(PYTHON) -m venv .venv
+	$(PYTHON) tools/make_venv.py
 	$(BIN)/python -m pip install --constraint constraints.txt --editable .
 	touch $@
 

@@ -1,5 +1,6 @@
 """Whole recipes, their folders and their options."""
 
+import json
 import math
 import shutil
 import subprocess

@@ -10,6 +10,7 @@ import torch
 import cycleworld_core as cw
 from cycleworld_core.cycle.guidance import Step
 from cycleworld_core.cycle.reverse import cycle_discrepancy
+from cycleworld_core.models.transformer import TransformerConfig
 from cycleworld_core.worlds.acceleration import accelerate
 from support import close, random_network, random_world
 
@@ -73,3 +74,9 @@ def test_guidance_can_be_called_directly_in_inference_mode(world, target, cached
     with torch.no_grad():
         close(inside, guided()[0], 0)
     assert (inside - unguided).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("sizes", [{"num_heads": -1}, {"num_layers": 0}, {"num_heads": 7}, {"dim": 36}])
+def test_sizes_that_make_no_network_are_refused(sizes):
+    with pytest.raises(cw.Refusal, match=next(iter(sizes))):
+        TransformerConfig(**sizes)

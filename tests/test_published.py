@@ -133,7 +133,7 @@ def test_the_whole_route_in_bfloat16(cli, tmp_path, monkeypatch, kind):
     guidance = preferred_guidance(world)
     assert world.precision == "bfloat16"
 
-    off, on = cw.Rollout(world), cw.Rollout(world)
+    off, on = cw.Rollout(world, decode=False), cw.Rollout(world, decode=False)
     for prompt in "aab":  # In turns, with one cache at a time, as on a GPU with room for no more.
         for rollout, guide in ((off, None), (on, guidance)):
             rollout.step(prompt, guide)

@@ -17,7 +17,7 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from cycleworld_core.errors import require
+from cycleworld_core.errors import require, require_number
 from cycleworld_core.models.block import CausalBlock, Modulation, modulate
 from cycleworld_core.models.cache import KV, Past, Prefix, RollingCache
 from cycleworld_core.models.rotary import Rotation, rotation
@@ -44,6 +44,16 @@ class TransformerConfig:
     """A narrow network has no room to carry the noise to its output, so it predicts the clean latent."""
     learned_positions: int = 0
     """Tokens per frame that get a learned embedding. Rotary positions alone cannot tell which token is which."""
+
+    def __post_init__(self) -> None:
+        sizes = ("dim", "num_heads", "ffn_dim", "num_layers", "channels", "patch", "text_dim", "text_len", "freq_dim")
+        for name in sizes:
+            require_number(name, getattr(self, name), 1, 10**6, whole=True)
+        require_number("learned_positions", self.learned_positions, 0, 10**6, whole=True)
+        require(
+            self.dim % (2 * self.num_heads) == 0,
+            f"dim must be a multiple of twice num_heads, and {self.dim} is not one of {2 * self.num_heads}.",
+        )
 
     @property
     def full_size(self) -> bool:

@@ -6,10 +6,10 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from cycleworld_app.web.shelf import Shelf
 from PIL import Image
 
 import cycleworld_core as cw
-from cycleworld_app.web.shelf import Shelf
 from cycleworld_core.errors import explain
 from cycleworld_core.io.video import read_pictures
 from cycleworld_core.playground.session import Rival, Session

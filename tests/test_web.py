@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from cycleworld_app.web.shelf import Shelf
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from safetensors.torch import save_file
 
 import cycleworld_core as cw
 from cycleworld_app.web.server import FORGET_AFTER, Tabs, serve
-from cycleworld_app.web.shelf import Shelf
 from cycleworld_core.io.video import read_pictures
 from cycleworld_core.worlds import catalogue
 from support import RED, wait_until

@@ -1,27 +1,25 @@
-"""One user's video: steer it while it grows, compare it with another setting, branch it, save it."""
+"""A video that grows: steer it, compare it with another setting, branch it, save it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from pathlib import Path
-from statistics import fmean
-from tempfile import TemporaryDirectory
-from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from cycleworld_core.cycle.guidance import Guidance, Guide
-from cycleworld_core.errors import Refusal, require
-from cycleworld_core.io.files import write_json
-from cycleworld_core.io.run import Run, write_discrepancies
-from cycleworld_core.io.video import write_gif, write_video
+from cycleworld_core.errors import require, require_number
+from cycleworld_core.io.run import Run
 from cycleworld_core.models.world import World
+from cycleworld_core.playground import planning
+from cycleworld_core.playground.export import export
+from cycleworld_core.playground.labels import acts
+from cycleworld_core.playground.sides import Generated
+from cycleworld_core.playground.video import Video
+from cycleworld_core.sampling.blend import Blend, as_blend
 from cycleworld_core.sampling.chunk import Chunk
 from cycleworld_core.sampling.disturbance import Disturbance
-from cycleworld_core.sampling.generation import generate
+from cycleworld_core.sampling.guiding import preferred_guidance
 from cycleworld_core.sampling.rollout import Rollout
 from cycleworld_core.sampling.timeline import Timeline, Words
 
@@ -36,188 +34,174 @@ class Rival:
     """0 turns guidance off."""
     world: World | None = None
 
-    def guidance(self, main: Guide | None) -> Guide | None:
+    def guidance(self, main: Guide | None, world: World) -> Guide | None:
         if self.eta is None:
             return main
-        return replace(main if isinstance(main, Guidance) else Guidance(), eta=self.eta) if self.eta else None
+        if self.eta == 0:
+            return None
+        return replace(main if isinstance(main, Guidance) else preferred_guidance(world), eta=self.eta)
 
-
-def describe(guidance: Guide | None) -> str:
-    if isinstance(guidance, Guidance):
-        return f"CGI, η = {guidance.eta:g}" + (f", K = {guidance.k}" if guidance.k != 1 else "")
-    return "CGI off" if guidance is None else "own guidance"
+    def same_as(self, other: "Rival | None") -> bool:
+        if other is None:
+            return False
+        weights = [rival.world.hashes if rival.world else None for rival in (self, other)]
+        return self.eta == other.eta and weights[0] == weights[1]
 
 
 @dataclass(eq=False)
-class Session:
-    sides: list[Rollout]
-    """The user's video, then the rival's if there is one."""
-    timeline: Timeline
+class Session(Video[Generated]):
+    plan: Timeline
+    """The prompts as they were written. `timeline` adds the live ones, and holds to what has played."""
     rival: Rival | None = None
     in_turn: bool = False
     """Finish the first side before starting the second, so that only one cache exists at a time."""
-    parent: list[Chunk] = field(default_factory=list)
+    parent: Sequence[Chunk] = ()
     """The chunks of the video that this one branched from."""
-    _switches: dict[int, Words] = field(default_factory=dict)
-    _disturbances: dict[int, Disturbance] = field(default_factory=dict)
+    disturbances: dict[int, Disturbance] = field(default_factory=dict)
+    guidance: Guide | None = None
+    """What the user last asked for."""
+    _live_prompts: dict[int, Blend] = field(default_factory=dict)
     _repeating: bool = False
     """Whether chunks take the guidance that they had in the parent. It ends once the user changes it."""
-    controls: Guide | None = None
-    """The guidance that the user last asked for."""
 
     @classmethod
     def begin(
         cls, world: World, timeline: Timeline, seed: int = 0, start: Tensor | None = None, rival: Rival | None = None
     ) -> "Session":
         timeline.check(world)
-        worlds = [world, *([rival.world or world] if rival else [])]
-        session = cls([Rollout(each, seed, start=start) for each in worlds], timeline, rival)
+        worlds = [world, rival.world or world] if rival else [world]
+        sides = [Generated(Rollout(each, seed, start=start)) for each in worlds]
+        session = cls(sides, timeline, timeline, rival, in_turn=bool(rival) and not _room_for_two(world))
         require(not session.finished, "The start already fills the video. Make the video longer.")
-        session.in_turn = bool(rival) and not _room_for_two(world)
         return session
 
     @classmethod
-    def open(cls, run: Run, world: World) -> "Session":
-        """A saved run, to extend, branch or repeat."""
+    def open(cls, run: Run, world: World, left: tuple[Run, World] | None = None) -> "Session":
+        """A saved run, to extend, branch or repeat. `left` is the other side of a saved comparison."""
+        sides, rival, guidance = [Generated(run.rollout(world))], None, run.chunks[-1].guidance
+        if left:
+            sides.append(Generated(left[0].rollout(left[1])))
+            theirs = left[0].chunks[-1].guidance
+            if left[1].hashes != world.hashes:
+                rival = Rival(world=left[1])
+            else:
+                rival = Rival(eta=theirs.eta if isinstance(theirs, Guidance) and acts(theirs) else 0)
+        timeline = planning.following(run.chunks, run.timeline, world)
         disturbances = {chunk.index: chunk.disturbance for chunk in run.chunks if chunk.disturbance}
-        return cls([run.rollout(world)], run.timeline, _disturbances=disturbances, controls=run.chunks[-1].guidance)
+        in_turn = bool(rival) and not _room_for_two(world)
+        return cls(sides, timeline, timeline, rival, in_turn, disturbances=disturbances, guidance=guidance)
 
     @property
     def world(self) -> World:
         return self.sides[0].world
 
     @property
-    def made(self) -> int:
-        """Chunks that every side has."""
-        return min(map(len, self.sides))
+    def seed(self) -> int:
+        return self.sides[0].rollout.seeds[0]
 
     @property
-    def finished(self) -> bool:
-        return self.made >= self.timeline.chunks(self.world)
-
-    @property
-    def labels(self) -> list[str]:
-        guides = [self.controls, *([self.rival.guidance(self.controls)] if self.rival else [])]
-        variants = self.rival and self.rival.world
-        return [f"{s.world.variant}, " * bool(variants) + describe(g) for s, g in zip(self.sides, guides, strict=True)]
+    def length(self) -> int:
+        return self.timeline.chunks(self.world)
 
     def advance(self, guidance: Guide | None) -> list[Chunk]:
         """Make the next chunk on every side. If the sides take turns, the list is empty until both have it."""
         require(not self.finished, "The video has reached its end. Make it longer to go on.")
-        if guidance != self.controls:
-            self.controls, self._repeating = guidance, False
-        (main, *others), made = self.sides, []
-        if len(main) < self.timeline.chunks(self.world) and (self.in_turn or len(main) == self.made):
-            guide = self.parent[len(main)].guidance if self._repeating and len(main) < len(self.parent) else guidance
-            made = [
-                next(generate(self.world, self.timeline, guidance=guide, rollout=main, disturbances=self._disturbances))
-            ]
+        if guidance != self.guidance:
+            self.guidance, self._repeating = guidance, False
+        main, made = self.sides[0].rollout, []
+        n = len(main)
+        if n < self.length and (self.in_turn or n == self.made):
+            guide = self.parent[n].guidance if self._repeating and n < len(self.parent) else guidance
+            made.append(main.step(self.timeline.at(n * self.world.chunk_seconds), guide, self.disturbances.get(n)))
             if self.in_turn:
                 return []
-        for other in others if self.rival else ():
+        if self.rival:
+            other = self.sides[1].rollout
+            model = main.history[len(other)]
             if self.in_turn:
                 main.release(decoder=False)
-            model = main.history[len(other)]
             made = made or [replace(model, frames=main.frames(model))]
-            made.append(other.step(model.prompts, self.rival.guidance(model.guidance), model.disturbance))  # type: ignore[union-attr]
+            made.append(other.step(model.prompts, self.rival.guidance(model.guidance, other.world), model.disturbance))
         return made
 
-    def frames(self, index: int) -> list[NDArray[Any]]:
-        """An earlier chunk's pictures on every side."""
-        return [side.frames(side.history[index]) for side in self.sides]
-
-    def say(self, prompt: Words) -> None:
-        """Switch to this prompt from the next chunk until the timeline's next one."""
-        n = len(self.sides[0])
-        require(n < self.timeline.chunks(self.world), "The video has reached its end. Make it longer, or branch.")
-        timeline = self.timeline.switched(self.world, n, prompt)
-        timeline.check(self.world)
-        self.timeline, self._switches[n] = timeline, prompt
+    def say(self, prompt: Words) -> range:
+        """Switch to this prompt from the next chunk until the timeline's next one. Returns the chunks that it gets."""
+        return self._replan(self.plan, {**self._live_prompts, self._next_chunk(): as_blend(prompt)}, spoken=True)
 
     def retime(self, timeline: Timeline) -> None:
-        """Replace the plan. Chunks already made, and prompts given with `say`, stay."""
-        for n, prompt in self._switches.items():
-            timeline = timeline.switched(self.world, n, prompt) if n < timeline.chunks(self.world) else timeline
+        """Replace the plan from the next chunk on. Prompts given with `say` stay."""
         timeline.check(self.world)
-        self.timeline = timeline
+        self._replan(timeline, self._live_prompts)
 
-    def disturb(self, disturbance: Disturbance) -> None:
-        """Damage the next chunk, on every side."""
-        require(not self.finished, "The video has reached its end. Play one, then disturb it.")
-        self._disturbances[len(self.sides[0])] = disturbance
+    def disturb(self, disturbance: Disturbance) -> int:
+        """Damage the next chunk, on every side. Returns its index."""
+        n = self._next_chunk()
+        self.disturbances[n] = disturbance
+        return n
 
-    def branch(self, at: int) -> "Session":
-        """Keep the first `at` chunks. Until something is changed, the branch repeats this video."""
-        history = self.sides[0].history
+    def branch(self, at: int, prompt: Words | None = None, keep_later: bool = True) -> "Session":
+        """Keep the first `at` chunks. Until something is changed, the branch repeats this video.
+
+        prompt: takes the place of the one at that chunk.
+        keep_later: whether the later prompts and disturbances come again.
+        """
+        require_number("The chunk to branch at", at, 0, self.made, whole=True)
+        history, timeline = self.sides[0].history, self.timeline
         at = max(at, sum(not chunk.prompts for chunk in history))
+        live_prompts, disturbances = dict(self._live_prompts), dict(self.disturbances)
+        if not keep_later:
+            timeline = planning.cut_after(timeline, self.world, at)
+            live_prompts = {n: blend for n, blend in live_prompts.items() if n <= at}
+            disturbances = {n: damage for n, damage in disturbances.items() if n < at}
+        if prompt is not None:
+            timeline, live_prompts[at] = timeline.switched(self.world, at, prompt), as_blend(prompt)
+            timeline.check(self.world)
         return replace(
             self,
             sides=[side.branch(at) for side in self.sides],
-            parent=history[:],
-            _switches=dict(self._switches),
-            _disturbances=dict(self._disturbances),
+            timeline=timeline,
+            plan=timeline,
+            parent=history,
+            disturbances=disturbances,
+            _live_prompts=live_prompts,
             _repeating=True,
         )
 
-    def release(self) -> None:
-        """Free the caches, and keep the video."""
-        for side in self.sides:
-            side.release()
-
-    @torch.no_grad()
-    def report(self) -> list[dict[str, Any]]:
-        """Each side's cost and mean discrepancy and, in a world of balls, its true physics scores."""
-        rows = []
-        for label, side in zip(self.labels, self.sides, strict=True):
-            chunks = side.history[: self.made]
-            made, measured = (
-                [c for c in chunks if c.prompts],
-                [c.discrepancy for c in chunks if c.discrepancy is not None],
-            )
-            row: dict[str, Any] = {"side": label, "discrepancy": fmean(measured) if measured else None}
-            row["seconds_per_chunk"] = fmean(c.compute_seconds for c in made) if made else None
-            if made and len(chunks) > 1:
-                scores = side.world.domain.score(side.world, chunks)
-                row |= {name: tally.estimate().value for name, tally in scores.items()}
-            rows.append(row)
-        return rows
+    def continued_by(self, world: World, seed: int, rival: Rival | None) -> "Session":
+        """The same chunks, to go on with these weights, seed and rival. A new rival starts from the user's side."""
+        sides = [self.sides[0].handed_to(world, seed)]
+        if rival:
+            past = self.sides[1] if rival.same_as(self.rival) else self.sides[0]
+            sides.append(past.handed_to(rival.world or world, seed))
+        return replace(self, sides=sides, rival=rival, in_turn=bool(rival) and not _room_for_two(world))
 
     def export(self, path: Path) -> Path:
-        """By the ending: .mp4 or .gif (all sides), .csv (discrepancies), .json (timeline) or .zip (the run)."""
-        require(self.made, "There is nothing to save yet. Play a video first.")
-        card = self.world.card
-        chunks = (side_by_side(self.frames(i)) for i in range(self.made))
-        match path.suffix:
-            case ".mp4":
-                write_video(path, chunks, (card.size[0] * len(self.sides), card.size[1]), card.fps)
-            case ".gif":
-                write_gif(path, chain.from_iterable(chunks), card.fps)
-            case ".csv":
-                write_discrepancies(path, [side.history for side in self.sides])
-            case ".json":
-                write_json(path, self.timeline.to_json())
-            case ".zip":
-                with TemporaryDirectory() as folder:
-                    Run.save(folder, self.sides[0], self.timeline).pack(path)
-            case _:
-                raise Refusal(f"Cannot save {path.name}. The ending must be .mp4, .gif, .csv, .json or .zip.")
-        return path
+        """By the ending: .mp4, .gif, .png (a strip), .csv (discrepancies), .json (the timeline) or .zip (the run)."""
+        return export(self, path)
 
+    def _next_chunk(self) -> int:
+        n = len(self.sides[0])
+        require(n < self.length, "The video has been made to its end. Make it longer, or branch.")
+        return n
 
-def side_by_side(sides: Sequence[NDArray[np.uint8]]) -> NDArray[np.uint8]:
-    """The rival goes on the left, and a grey line marks where its picture ends."""
-    frames, width = np.concatenate(sides[::-1], 2), sides[0].shape[2]
-    if len(sides) > 1:
-        frames[:, :, width - 1 : width + 1] = 128
-    return frames
+    def _replan(self, plan: Timeline, live_prompts: dict[int, Blend], spoken: bool = False) -> range:
+        """Nothing changes unless all is well. `spoken` says that the next chunk's live prompt is new."""
+        history, timeline, gets = self.sides[0].history, plan, range(0)
+        for n in sorted(live_prompts):
+            timeline, chunks = planning.interrupted(timeline, self.world, n, live_prompts[n])
+            gets = chunks if n == len(history) else gets
+        require(gets or not spoken, "The video ends before this prompt would get its turn. Make it longer.")
+        timeline = planning.following(history, timeline, self.world)
+        timeline.check(self.world)
+        self.timeline, self.plan, self._live_prompts = timeline, plan, live_prompts
+        return gets
 
 
 def _room_for_two(world: World) -> bool:
     if world.device.type != "cuda":
         return True
-    c, (_, _, height, width) = world.generator.config, world.chunk_shape
-    cache = 2 * c.num_layers * c.dim * world.card.sampler.context_frames * height * width // c.patch**2
-    return (
-        torch.cuda.mem_get_info(world.device)[0]
-        > 2 * cache * world.generator.proj_out.weight.element_size() + WORKING_MEMORY
-    )
+    config, (_, _, height, width) = world.generator.config, world.chunk_shape
+    tokens = world.card.sampler.context_frames * height * width // config.patch**2
+    cache_bytes = 2 * config.num_layers * config.dim * tokens * world.generator.proj_out.weight.element_size()
+    free_bytes, _ = torch.cuda.mem_get_info(world.device)
+    return free_bytes > 2 * cache_bytes + WORKING_MEMORY

@@ -1,212 +1,206 @@
-"""The page's controls. `actions.py` says what they do."""
+"""The page's controls. `server.py` connects them to `actions/`, which know them by their names here."""
 
 from importlib.resources import files
 from typing import Any
 
 import gradio as gr
 
-from cycleworld_app.plots import discrepancy_chart
-from cycleworld_app.web import views
-from cycleworld_app.web.shelf import Shelf
-from cycleworld_app.web.tab import poster
-from cycleworld_core.cycle.guidance import Guidance
-from cycleworld_core.models.world import World
-from cycleworld_core.sampling.rollout import Rollout
-from cycleworld_core.sampling.timeline import Timeline
+from cycleworld_app import controls
+from cycleworld_app.controls import Number
+from cycleworld_app.web import form, screen, views
+from cycleworld_app.web.actions import settings
+from cycleworld_app.web.tab import MAX_VIDEOS, Tab
 
-EVERY = 6
-NO_RIVAL, CGI_OFF, OTHER_ETA, OTHER_VARIANT = RIVALS = ("nothing", "CGI off", "another η", "another variant")
-BUDGETS = {"1×4": (1, 4), "2×2": (2, 2), "4×1": (4, 1)}  # K, and the number of guided steps
-REGIONS = {
-    "left half": (0, 0, 0.5, 1),
-    "right half": (0.5, 0, 1, 1),
-    "top half": (0, 0, 1, 0.5),
-    "bottom half": (0, 0.5, 1, 1),
-    "everything": (0, 0, 1, 1),
-}
-EXPORTS = {
-    "MP4": "video.mp4",
-    "GIF": "video.gif",
-    "Discrepancies": "discrepancy.csv",
-    "Timeline": "timeline.json",
-    "Whole run": "run.zip",
-}
-PULLS = {way: f"gravity pulls {way}" for way in ("down", "up", "left", "right")} | {"float": "no gravity"}
+EXPORTS = {"MP4": ".mp4", "GIF": ".gif", "Strip": ".png", "Table": ".csv", "Timeline": ".json", "Whole run": ".zip"}
+PRESS = "element.onclick = ({ target }) => target.value && trigger('press', { value: target.value });"
 
 
 def resource(name: str) -> str:
     return files(__package__).joinpath(name).read_text("utf-8")
 
 
-def example(world: World) -> tuple[str, int]:
-    prompts = world.card.examples[:4]
-    return "\n".join(prompts), EVERY * len(prompts)
-
-
-def guidance_settings(world: World, guidance: Guidance | None) -> dict[str, dict[str, Any]]:
-    """How each of the guidance controls shows these settings."""
-    g, steps = guidance or Guidance(), len(world.card.sampler.timesteps)
-    first, last = g.window or (1, steps)
-    return {
-        "cgi": {"value": guidance is not None, "interactive": world.corrector is not None},
-        "eta": {"value": g.eta, "maximum": max(100, g.eta)},
-        "k": {"value": g.k or 1, "maximum": max(8, g.k)},
-        "first": {"value": first, "maximum": max(2, steps)},
-        "last": {"value": last, "maximum": max(2, steps)},
-        "target": {"value": g.target},
-    }
-
-
 class Layout:
-    """Build inside `gr.Blocks`."""
+    """Build inside `gr.Blocks`, from a tab that nobody has touched."""
 
-    def __init__(self, shelf: Shelf, guidance: Guidance | None) -> None:
-        world = shelf.first
+    def __init__(self, tab: Tab) -> None:
+        self._worlds, world = tab.worlds, tab.worlds.first
+        self._numbers = controls.guidance_numbers(world, tab.worlds.guidance(world)[0])
+        self._initial = settings.show(tab, form.defaults(tab.worlds, world.card.name))
         gr.HTML(
-            "<h1>Cycle-World</h1>"
+            "<h1>Cycle-World</h1> "
             "<span>A video model that checks each new chunk by predicting the last one backwards.</span>",
             elem_id="title",
         )
         with gr.Row():
-            with gr.Column(scale=1, min_width=340):
-                self._stage(world)
-            with gr.Column(scale=1, min_width=340):
-                self.chart = gr.Plot(discrepancy_chart([], example(world)[1]), show_label=False, elem_id="chart")
-                self._guidance(world, guidance)
-        self.report = gr.HTML(elem_id="report")
-        with gr.Tabs():  # Rendered at once: a tab that mounts late can lose its first input.
-            with gr.Tab("Prompts", render_children=True):
-                self._prompts(world)
-            with gr.Tab("Compare", render_children=True):
-                self._compare(shelf)
-            with gr.Tab("Branch", render_children=True):
-                self._branch()
-            with gr.Tab("See the cycle", render_children=True):
-                self._cycle()
-            with gr.Tab("Disturb", render_children=True):
-                self._disturb()
-            with gr.Tab("World", render_children=True):
-                self._world(shelf)
-            with gr.Tab("Files", render_children=True):
-                self._files()
+            with gr.Column(scale=3, min_width=300):
+                self._stage(tab)
+            with gr.Column(scale=2, min_width=300):
+                self.chart = gr.Plot(screen.chart(tab), label="Chart", show_label=False, elem_id="chart")
+                self._guidance()
+        self.scores = gr.HTML("", elem_id="scores")
+        with gr.Tabs(elem_id="tools"):
+            for title, build in (
+                ("Prompts", self._prompts),
+                ("Compare", self._compare),
+                ("Start", self._start),
+                ("Disturb", self._disturb),
+                ("Branch", self._branch),
+                ("See the cycle", self._cycle),
+                ("World", self._world),
+                ("Videos", self._videos),
+            ):
+                with gr.Tab(title, render_children=True):  # A tab that mounts late can lose its first input.
+                    build()
+        self.key, self.saved = gr.Textbox(visible=False), gr.Textbox(visible=False)
+        self.file = gr.File(visible=False)
 
-    def _stage(self, world: World) -> None:
-        first = Rollout(world).step(world.card.examples[0])
+    def _begins(self, name: str) -> dict[str, Any]:
+        """A component's first value and properties, which the first world decides."""
+        update = self._initial[name] if isinstance(self._initial[name], dict) else {"value": self._initial[name]}
+        return {"elem_id": name, **{key: x for key, x in update.items() if key != "__type__"}}
+
+    def _slider(self, name: str, number: Number) -> gr.Slider:
+        limits = {"minimum": number.low, "maximum": number.high, "step": number.step}
+        return gr.Slider(
+            **limits | self._begins(name), label=number.label, info=number.meaning, min_width=130, buttons=[]
+        )
+
+    def _box(self, name: str, number: Number) -> gr.Number:
+        return gr.Number(**self._begins(name), label=number.label, info=number.meaning, min_width=90)
+
+    def _stage(self, tab: Tab) -> None:
+        template, script = resource("player.html"), resource("player.js")
         self.player = gr.HTML(
-            poster(first), html_template=resource("player.html"), js_on_load=resource("player.js"), elem_id="player"
+            screen.poster(tab.worlds.first), html_template=template, js_on_load=script, elem_id="player"
         )
         with gr.Row():
-            self.play = gr.Button("Play", variant="primary", min_width=80)
-            self.stop = gr.Button("Stop", min_width=80)
-            self.download = gr.DownloadButton("Download MP4", interactive=False, min_width=150)
+            self.play = gr.Button("Play", variant="primary", min_width=70)
+            self.stop = gr.Button("Stop", min_width=70)
+            self.download = gr.Button("Download MP4", min_width=150)
         self.live = gr.Textbox(
-            label="Live prompt", show_label=False, container=False, max_lines=1, submit_btn=True,
-            placeholder="Type a prompt while it plays, and press Enter",
+            label="Live prompt", show_label=False, container=False, max_lines=1, submit_btn="Send", elem_id="live",
+            placeholder="Type a prompt while it plays",
         )  # fmt: skip
-        with gr.Row(visible=views.has_physics(world)) as self.pull_row:
-            self.pulls = [gr.Button(label, size="sm", min_width=40) for label in PULLS]
-        self.heard = gr.HTML(views.about(world), elem_id="heard")
+        self.quick = gr.HTML(**self._begins("quick"), js_on_load=PRESS)
+        self.notice = gr.HTML("", html_template='<p role="status">${value}</p>', elem_id="notice")
 
-    def _guidance(self, world: World, guidance: Guidance | None) -> None:
-        shown = guidance_settings(world, guidance)
+    def _guidance(self) -> None:
         with gr.Group():
-            self.cgi = gr.Checkbox(
-                **shown["cgi"], label="Cycle-guided inference (CGI)",
-                info="Nudge each chunk until the one before can be predicted from it. Changes act on the next chunk.",
-            )  # fmt: skip
+            self.cgi = gr.Checkbox(**self._begins("cgi"), label=controls.CGI.label, info=controls.CGI.meaning)
             with gr.Row():
-                self.eta = gr.Slider(0, **shown["eta"], step=0.5, label="η", info="Size of each nudge")
-                self.k = gr.Slider(1, **shown["k"], step=1, label="K", info="Nudges per denoising step")
-            with gr.Row():
-                self.first = gr.Slider(1, **shown["first"], step=1, label="Window from", info="First guided step")
-                self.last = gr.Slider(1, **shown["last"], step=1, label="Window to", info="Last guided step")
-            with gr.Accordion("Target and the paper's budgets", open=False):
-                choices = [("noisy latent, as in the paper", "noisy"), ("clean estimate, cheaper", "clean")]
-                self.target = gr.Radio(choices, **shown["target"], label="Target", info="What the nudge moves")
-                self.budget = gr.Radio(list(BUDGETS), label="Budget", info="K × guided steps, at equal cost")
+                self.eta, self.k = (self._slider(name, self._numbers[name]) for name in ("eta", "k"))
+            with gr.Accordion("Window, target and the paper's budgets", open=False):
+                with gr.Row():
+                    self.first, self.last = (self._slider(name, self._numbers[name]) for name in ("first", "last"))
+                self.target = gr.Radio(
+                    list(controls.TARGETS.items()), **self._begins("target"),
+                    label=controls.TARGET.label, info=controls.TARGET.meaning,
+                )  # fmt: skip
+                budgets = views.hint("K × guided steps, at equal cost") + views.buttons({b: b for b in form.BUDGETS})
+                self.budget = gr.HTML(budgets, js_on_load=PRESS, elem_id="budget")
+        self.guidance_fault = gr.HTML(**self._begins("guidance_fault"))
 
-    def _prompts(self, world: World) -> None:
-        text, seconds = example(world)
+    def _prompts(self) -> None:
         with gr.Row():
-            with gr.Column(scale=3):
+            with gr.Column(scale=3, min_width=300):
                 self.prompts = gr.Textbox(
-                    text, lines=4, max_lines=16, label="Prompts, one per line",
+                    **self._begins("prompts"), lines=4, max_lines=16, label="Prompts, one per line",
                     info="End a line with `[3s]` for its own duration, or `[3s, fade 1s]` to ease in. "
-                    "Blend with `first (70%) + second (30%)`. Edits apply to a running video too.",
+                    "Blend with `first (70%) + second (30%)`. Edits reach the video from its next chunk.",
                 )  # fmt: skip
                 with gr.Row():
-                    self.every = gr.Number(EVERY, label="Switch every", info="Seconds per line", min_width=90)
-                    self.seconds = gr.Number(seconds, label="Duration", info="Seconds of video", min_width=90)
-                    self.seed = gr.Number(0, label="Seed", info="Fixes all the noise", min_width=90)
-            with gr.Column(scale=2):
-                gr.Markdown("**How the model reads them**")
+                    self.every = self._box("every", controls.EVERY)
+                    self.seconds = self._box("seconds", controls.DURATION)
+                    self.seed = self._box("seed", controls.SEED)
+            with gr.Column(scale=2, min_width=300):
+                self.about = gr.HTML(**self._begins("about"))
                 self.reading = gr.HTML(
-                    views.readings(world, Timeline.every(EVERY, text.splitlines())), elem_id="reading"
+                    **self._begins("reading"), html_template="<b>How the model reads them</b>${value}"
                 )
+                self.script = gr.UploadButton("Import prompts: JSON, CSV or text", size="md", elem_id="script")
+                self.script_view = gr.HTML("", elem_id="script_view")
+                self.script_lines = gr.Checkbox(label="Take all its lines as one timeline", visible=False)
+                self.script_video = gr.Number(1, label="Video to import", visible=False)
 
-    def _compare(self, shelf: Shelf) -> None:
-        variants = shelf.variants(shelf.first.card.name)
+    def _compare(self) -> None:
         self.rival = gr.Radio(
-            RIVALS, value=NO_RIVAL, label="Compare with",
-            info="The same seed and prompts run side by side: this choice on the left, your settings on the right.",
+            **self._begins("rival"), label="Compare with",
+            info="Play runs the same seed and prompts twice: this choice on the left, your settings on the right.",
         )  # fmt: skip
         with gr.Row():
-            self.rival_eta = gr.Slider(0.5, 100, 30, step=0.5, label="The other η", info="For the left side")
-            self.rival_variant = gr.Dropdown(
-                variants, value=variants[-1], label="The other variant", info="For the left side"
-            )
+            self.rival_eta = self._slider("rival_eta", form.RIVAL_ETA)
+            self.rival_variant = gr.Radio(**self._begins("rival_variant"), label="The other variant")
+            self.rival_corrector = gr.Radio(**self._begins("rival_corrector"), label="The other corrector")
         self.compare = gr.Button("Play side by side", variant="primary")
+
+    def _start(self) -> None:
+        with gr.Row():
+            template, script = resource("sketch.html"), resource("sketch.js")
+            self.sketch = gr.HTML(**self._begins("sketch"), html_template=template, js_on_load=script, min_width=270)
+            with gr.Column(min_width=270):
+                self.start_view = gr.HTML(**self._begins("start_view"))
+            with gr.Column(min_width=270):
+                self.start = gr.UploadButton("Start from a picture, clip or array", elem_id="start")
+                self.start_remove = gr.Button("Remove the start", **self._begins("start_remove"))
+                self.play_start = gr.Button("Play from the start", variant="primary")
+
+    def _disturb(self) -> None:
+        with gr.Row():
+            self.damage = gr.Radio(
+                ["erase", "noise"], value="erase", label="Damage", info="Done to the latent at each denoising step"
+            )
+            self.region = gr.Dropdown(list(form.REGIONS), value="centre", label="Region", info="Of the picture")
+            number = form.STRENGTH
+            self.strength = gr.Slider(
+                number.low, number.high, 0.5, step=number.step, label=number.label, info=number.meaning, buttons=[]
+            )
+        self.disturb = gr.Button("Disturb the next chunk", variant="primary")
 
     def _branch(self) -> None:
         with gr.Row():
             self.branch_at = gr.Number(1, label="Branch at chunk", info="Earlier chunks are kept. 0 repeats the video.")
             self.branch_prompt = gr.Textbox(
-                label="With the prompt", info="Leave it empty to keep the prompts, and change only settings.", scale=3
-            )
+                label="With the prompt", max_lines=1, scale=2,
+                info="It may stay empty. A changed guidance, seed, variant or comparison applies too.",
+            )  # fmt: skip
+            self.keep_later = gr.Checkbox(True, label="Keep the later prompts and disturbances")
         self.branch = gr.Button("Branch", variant="primary")
 
     def _cycle(self) -> None:
-        self.inspect_at = gr.Number(1, label="Chunk to inspect", info="The player shows each chunk's number.")
+        with gr.Row():
+            self.inspect_at = gr.Number(1, label="Chunk to inspect", info="The player shows each chunk's number.")
+            self.inspect_side = gr.Radio(["left", "right"], value="right", label="Side", info="Of a comparison")
         self.inspect = gr.Button("Show its cycle", variant="primary")
-        gr.Markdown("Top: the chunk before it. Middle: that chunk, predicted backwards. Bottom: where they differ.")
-        self.sheet = gr.Image(
-            show_label=False, interactive=False, format="png", buttons=["download", "fullscreen"], elem_id="sheet"
-        )
-        self.steps = gr.Plot(show_label=False, elem_id="steps")
+        self.cycle = gr.HTML("", elem_id="cycle")
+        self.steps = gr.Plot(label="D at each step", show_label=False, visible=False, elem_id="steps")
 
-    def _disturb(self) -> None:
+    def _world(self) -> None:
+        self.world = gr.Radio(
+            self._worlds.playable, **self._begins("world"), label="World",
+            info="These settings apply at the next Play. Each world keeps its own.",
+        )  # fmt: skip
         with gr.Row():
-            self.damage = gr.Radio(
-                ["erase", "noise"], value="erase", label="Damage", info="Done to the latent while it is made"
+            self.variant = gr.Radio(**self._begins("variant"), label="Variant", info="Which generator", scale=2)
+            self.corrector = gr.Radio(
+                **self._begins("corrector"), label="Corrector", info="Which reverse model", scale=2
             )
-            self.region = gr.Dropdown(list(REGIONS), value="bottom half", label="Region", info="Of the picture")
-            self.strength = gr.Slider(0, 1, 1, step=0.05, label="Strength", info="1 erases fully, or adds unit noise")
-        self.disturb = gr.Button("Disturb the next chunk", variant="primary")
+            self.width, self.height = self._box("width", form.WIDTH), self._box("height", form.HEIGHT)
+        self.size_remark = gr.HTML(**self._begins("size_remark"))
+        with gr.Row():
+            self.lora = gr.UploadButton("Add a LoRA: one file, or peft's two", file_count="multiple", elem_id="lora")
+            self.lora_remove = gr.Button("Remove the LoRA", **self._begins("lora_remove"))
+        self.lora_view = gr.HTML(**self._begins("lora_view"))
+        gr.HTML(views.world_list(self._worlds), elem_id="worlds")
 
-    def _world(self, shelf: Shelf) -> None:
-        world = shelf.first
+    def _videos(self) -> None:
+        self.videos = gr.Radio(
+            [], label="Your videos", elem_id="videos",
+            info=f"This tab keeps the {MAX_VIDEOS} that you saw last. Choosing one brings back its settings.",
+        )  # fmt: skip
+        gr.HTML("<b>Save the video that is shown</b>")
         with gr.Row():
-            self.world = gr.Dropdown(
-                list(shelf.sources), value=world.card.name, label="World", info="`cycleworld worlds` lists more"
-            )
-            self.variant = gr.Dropdown(
-                shelf.variants(world.card.name), value=world.variant, label="Variant", info="Which generator"
-            )
-            self.width = gr.Number(world.card.size[0], label="Width", info="Pixels", min_width=90)
-            self.height = gr.Number(world.card.size[1], label="Height", info="Pixels", min_width=90)
-        with gr.Row():
-            self.start = gr.File(label="Start from a picture or clip", height=140, elem_id="start")
-            self.lora = gr.File(
-                label="LoRA: one file, or peft's two", file_count="multiple", height=140, elem_id="lora"
-            )
-
-    def _files(self) -> None:
-        with gr.Row():
-            self.exports = {name: gr.Button(label, size="md", min_width=110) for label, name in EXPORTS.items()}
-        self.exported = gr.File(label="Your file", interactive=False, height=80, elem_id="exported")
-        with gr.Row():
-            self.script = gr.File(label="Import prompts: JSON, CSV, jsonl or text", height=140, elem_id="script")
-            self.run = gr.File(
-                label="Open a run: its zip, or its three files", file_count="multiple", height=140, elem_id="run"
-            )
-        self.script_video = gr.Number(1, label="Video to import", info="Where a file holds several")
+            self.exports = {ending: gr.Button(label, size="md", min_width=100) for label, ending in EXPORTS.items()}
+        with gr.Row(equal_height=True):
+            self.other_video = gr.Dropdown([], label="Compare it with", filterable=False, scale=3, min_width=280)
+            self.beside = gr.Button("Play the two together")
+        self.run = gr.UploadButton("Open a run: its zip, or its three files", file_count="multiple", elem_id="run")

@@ -1,88 +1,112 @@
 // The player keeps the clock and asks the server for each chunk shortly before it is due. A paused,
 // hidden or closed tab stops asking, and the controls always act on the very next chunk.
-// A chunk arrives as one JPEG, its pictures stacked from top to bottom.
 const $ = (selector) => element.querySelector(selector);
 const canvas = $("canvas"), scrubber = $("input");
-const bitmaps = new Map();
-let video = null, chunks = [], head = 0, playing = false;
-let askedAt = null, notBefore = 0, lead = 0.45, lastTick = 0, drawn = null;
-
-const pictures = () => (chunks.length ? chunks.at(-1).first + chunks.at(-1).count : 0);
 const make = (tag, fields) => Object.assign(document.createElement(tag), fields);
+const KEPT_CHUNKS = 200, KEPT_BITMAPS = 4, RETRY_MS = 15000;
+
+// Where the viewer is. `head` counts pictures, and `cue` names the server's last order that was obeyed.
+const place = JSON.parse(sessionStorage["cycleworld.place"] ?? '{"id": "", "head": 0, "playing": false}');
+const chunks = new Map(), bitmaps = new Map();
+let video = null, askedAt = null, notBefore = 0, lead = 0.45, lastTick = 0, drawn = null, restedAt = null;
+
+// The first chunk may be shorter than the others.
+const firstPicture = (index) => (index > 0 ? video.first + (index - 1) * video.each : 0);
+const chunkAt = (picture) => (picture < video.first ? 0 : 1 + Math.floor((picture - video.first) / video.each));
+const madePictures = () => firstPicture(video.made);
+const atEnd = () => place.head > madePictures() - 1;
+
+function keep(map, key, value, most) {
+  map.set(key, value);
+  if (map.size > most) map.delete(map.keys().next().value);
+}
 
 function receive(message) {
-  if (!message || (video && message.serial < video.serial)) return;
-  if (askedAt !== null && message.chunks.length === 1) {
+  if (!message || message.serial < video?.serial) return;
+  if (askedAt !== null && message.made > video.made) {
     lead = Math.min(3, Math.max(0.45, 0.9 * lead, (performance.now() - askedAt) / 600));
   }
   askedAt = null;
-  notBefore = message.state === "waiting" ? performance.now() + 700 : 0;
-  const halted = ["stopped", "done"].includes(message.state);
-  if (halted && message.id && (message.id !== video?.id || message.state !== video.state)) trigger("halt");
-  if (!video || message.id !== video.id) {
-    chunks = chunks.slice(0, message.keep);
-    head = chunks.length ? chunks.at(-1).first : 0;
-    playing = message.id > 0;
+  notBefore = message.waiting ? performance.now() + 700 : 0;
+  if (message.id !== video?.id || !message.id) {
+    chunks.clear();
     drawn = null;
-  } else if (video.state === "stopped" && message.state === "live") {
-    playing = true;
-  } else if (video.state !== "stopped" && message.state === "stopped") {
-    playing = false;
   }
-  for (const chunk of message.chunks.filter((c, i, all) => c.index >= chunks.length && all[0].index <= chunks.length)) {
+  video = { first: 1, each: 1, made: 1, labels: [], segments: [], ...message, chunks: null };
+  for (const chunk of message.chunks) {
     const bytes = Uint8Array.from(atob(chunk.jpeg), (c) => c.charCodeAt(0));
-    chunks.push({ ...chunk, jpeg: new Blob([bytes], { type: "image/jpeg" }), first: pictures() });
+    keep(chunks, chunk.index, { ...chunk, jpeg: new Blob([bytes], { type: "image/jpeg" }) }, KEPT_CHUNKS);
   }
-  video = { ...message, chunks: null };
-  $(".big").hidden = video.id > 0;
-  $(".note").textContent = video.note;
-  $(".labels").replaceChildren(...video.labels.map((textContent) => make("span", { textContent })));
-  $(".strip").replaceChildren(
-    ...video.segments.map(([seconds, title]) => make("i", { title, style: `flex: ${seconds}` })),
-  );
+  if (video.id) obey(video.cue);
+  $(".big").hidden = Boolean(video.id);
+  $(".heading").textContent = video.heading;
+  $(".note").textContent = video.note ?? "";
+  $(".labels").replaceChildren(...video.labels.map((text) => make("span", { textContent: text, title: text })));
+  $(".strip").replaceChildren(...video.segments.map(([count, title]) => make("i", { title, style: `flex: ${count}` })));
+  Object.assign(element.dataset, { video: video.id });
   ask();
+}
+
+function obey(cue) {
+  if (place.id !== video.id) Object.assign(place, { id: video.id, head: 0 });
+  if (place.cue === cue.id) return;
+  Object.assign(place, { cue: cue.id, playing: cue.play, head: Math.max(cue.picture ?? place.head, cue.notBefore ?? 0) });
 }
 
 function ask() {
   const now = performance.now();
-  if (!video || !video.id || now < notBefore || (askedAt !== null && now - askedAt < 15000)) return;
-  const due = playing && ["live", "waiting"].includes(video.state) && pictures() - head < lead * video.fps;
-  if (chunks.length < video.made || due) {
+  if (!video.id || now < notBefore || (askedAt !== null && now - askedAt < RETRY_MS)) return;
+  let chunk = chunkAt(place.head);
+  while (chunks.has(chunk)) chunk += 1;
+  const secondsLeft = (firstPicture(chunk) - place.head) / video.fps;
+  if (chunk < video.made ? secondsLeft < 2 : place.playing && video.running && secondsLeft < lead) {
     askedAt = now;
-    trigger("pull", { id: video.id, have: chunks.length });
+    trigger("pull", { id: video.id, chunk });
   }
 }
 
 function bitmap(chunk) {
   if (chunk && !bitmaps.has(chunk)) {
-    bitmaps.set(chunk, null);
+    keep(bitmaps, chunk, null, KEPT_BITMAPS);
     createImageBitmap(chunk.jpeg).then((image) => bitmaps.has(chunk) && bitmaps.set(chunk, image));
-    if (bitmaps.size > 4) bitmaps.delete(bitmaps.keys().next().value);
   }
   return bitmaps.get(chunk);
 }
 
-function draw() {
-  const n = Math.floor(head), chunk = chunks.findLast((c) => c.first <= n), image = bitmap(chunk);
-  bitmap(chunk && chunks[chunk.index + 1]);
+// A chunk is one JPEG, its pictures stacked from top to bottom.
+function draw(n) {
+  const index = chunkAt(n), chunk = chunks.get(index), image = bitmap(chunk);
+  bitmap(chunks.get(index + 1));
   if (!image || drawn === n) return;
   const height = image.height / chunk.count;
   if (canvas.width !== image.width || canvas.height !== height) Object.assign(canvas, { width: image.width, height });
-  canvas.getContext("2d").drawImage(image, 0, (chunk.first - n) * height);
-  drawn = canvas.dataset.picture = n;
-  canvas.dataset.chunk = chunk.index;
+  canvas.getContext("2d").drawImage(image, 0, (firstPicture(index) - n) * height);
+  drawn = n;
+  Object.assign(canvas.dataset, { picture: n, chunk: index });
   $(".caption").textContent = chunk.text;
-  $(".clock").textContent = `${(n / video.fps).toFixed(1)} s · chunk ${chunk.index}`;
+  const seconds = (pictures) => (pictures / video.fps).toFixed(1);
+  const clock = `${seconds(n && n + 1)} of ${seconds(firstPicture(video.length))} s · chunk ${index}`;
+  $(".clock").textContent = video.id ? clock : "";
+}
+
+function advance(elapsed) {
+  if (place.playing && chunks.has(chunkAt(place.head))) {
+    place.head = Math.min(place.head + (Math.min(elapsed, 250) * video.fps) / 1000, madePictures() - 0.01);
+  }
+  if (!video.running && atEnd()) place.playing = false;
+  if (!place.playing && !video.scored && restedAt !== `${video.id} ${video.made}`) {
+    restedAt = `${video.id} ${video.made}`;
+    trigger("rest");
+  }
+  scrubber.max = firstPicture(video.length) - 1;
+  scrubber.value = Math.floor(place.head);
 }
 
 function tick(now) {
+  if (video?.id) advance(now - lastTick);
   if (video) {
-    if (playing) head = Math.max(0, Math.min(head + (Math.min(now - lastTick, 250) * video.fps) / 1000, pictures() - 0.01));
-    if (video.state === "done" && chunks.length >= video.made && head > pictures() - 0.02) playing = false;
-    scrubber.max = Math.max(pictures(), video.pictures) - 1;
-    scrubber.value = Math.floor(head);
-    $(".toggle").classList.toggle("playing", playing);
-    draw();
+    $(".toggle").classList.toggle("playing", Boolean(video.id) && place.playing);
+    draw(video.id ? Math.floor(place.head) : 0);
     ask();
   }
   lastTick = now;
@@ -90,14 +114,14 @@ function tick(now) {
 }
 
 $(".big").onclick = () => trigger("begin");
-$(".rewind").onclick = () => (head = 0);
+$(".rewind").onclick = () => (place.head = 0);
 $(".toggle").onclick = () => {
   if (!video.id) return trigger("begin");
-  if (!playing && video.state === "stopped") trigger("resume");
-  if (!playing && video.state === "done" && head > pictures() - 1) head = 0;
-  playing = !playing;
+  if (place.playing || video.running) return void (place.playing = !place.playing);
+  trigger("resume", { atEnd: atEnd() }); // Only the server knows whether there is more to make.
 };
-scrubber.oninput = () => (head = Math.max(0, Math.min(scrubber.value, pictures() - 1)));
+scrubber.oninput = () => (place.head = Math.max(0, Math.min(scrubber.value, madePictures() - 0.01)));
+addEventListener("pagehide", () => (sessionStorage["cycleworld.place"] = JSON.stringify(place)));
 watch("value", () => receive(props.value));
 receive(props.value);
 requestAnimationFrame(tick);

@@ -1,160 +1,154 @@
 """The page, wired up and served."""
 
+import json
 import threading
-import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from html import escape
 from typing import Any
 
 import gradio as gr
 
-from cycleworld_app.web import layout
-from cycleworld_app.web.actions import Actions, Changes, Values
-from cycleworld_app.web.shelf import Shelf
-from cycleworld_app.web.tab import Tab
-from cycleworld_core.cycle.guidance import Guidance
+from cycleworld_app.web import form, screen
+from cycleworld_app.web.actions import files, playing, settings, steering
+from cycleworld_app.web.form import Values
+from cycleworld_app.web.layout import Layout, resource
+from cycleworld_app.web.screen import Changes
+from cycleworld_app.web.tab import FORGET_AFTER, Tab, Tabs
+from cycleworld_app.web.worlds import WorldLoader
 from cycleworld_core.errors import Refusal, explain
-from cycleworld_core.playground.slots import Slots
 
-FORGET_AFTER = 6 * 3600  # seconds: for a tab whose closing went unnoticed
-TO_TOP = "() => window.scrollTo({top: 0, behavior: 'smooth'})"
-
-
-class Tabs:
-    """The open tabs, by Gradio's session hash."""
-
-    def __init__(self, slots: int, patience: float) -> None:
-        self.open: dict[str, Tab] = {}
-        self.slots = Slots(slots, self._rest, patience)
-        self._lock = threading.Lock()
-
-    def get(self, key: str) -> Tab:
-        with self._lock:
-            tab = self.open[key] = self.open.get(key) or Tab()
-            tab.used = time.monotonic()
-            stale = [other for other, each in self.open.items() if tab.used - each.used > FORGET_AFTER]
-        for other in stale:
-            self.close(other)
-        return tab
-
-    def close(self, key: str) -> None:
-        with self._lock:
-            tab = self.open.pop(key, None)
-        if tab:
-            self.slots.leave(tab)
-            with tab.lock:
-                tab.close()
-
-    @staticmethod
-    def _rest(tab: Hashable) -> None:
-        assert isinstance(tab, Tab)
-        if tab.lock.acquire(blocking=False):
-            tab.release()
-            tab.lock.release()
+Action = Callable[[Tab, Values], Changes]
+REMEMBERED = (*form.SETTINGS, *form.TOOLS)
+WORKERS = 24
+TO_TOP = "() => cycleworld.showPlayer()"
 
 
-def build(shelf: Shelf, guidance: Guidance | None) -> tuple[gr.Blocks, Tabs]:
-    tabs = Tabs(1, patience=60) if shelf.offers_full_size else Tabs(4, patience=5)
+class Wiring:
+    """Every event brings the tab's key and the controls' values as they were typed, so no value can block it."""
+
+    def __init__(self, ui: Layout, tabs: Tabs) -> None:
+        self.ui, self.tabs = ui, tabs
+        self._networks = threading.Lock()  # Two at once on a CPU are slower than in turn.
+
+    def components(self, names: Sequence[str]) -> list[Any]:
+        return [getattr(self.ui, name) for name in names]
+
+    def on(
+        self,
+        triggers: Sequence[Any],
+        action: Action,
+        changes: Sequence[str] = screen.PARTS,
+        reads: Sequence[str] = (),
+        generates: bool = False,
+        **options: Any,
+    ) -> Any:
+        names = ("key", *REMEMBERED, *reads)
+        in_turn = generates or self.tabs.worlds.first.device.type == "mps"  # MPS takes one thread only.
+
+        def handle(request: gr.Request, event: gr.EventData, *given: Any) -> Any:
+            values = {**dict(zip(names, given, strict=True)), "event": event._data}
+            tab = self.tabs.get(str(values["key"]), str(request.session_hash))
+            try:
+                with tab.lock, self._networks if in_turn else nullcontext():
+                    return {getattr(self.ui, name): x for name, x in action(tab, values).items()} or gr.skip()
+            except Exception as error:  # gr.Error would also cover every output with the word "Error".
+                gr.Warning(escape(tab.without_paths(explain(error))), title="Cannot do that")
+                return gr.skip()
+
+        defaults = {"js": "(_, ...values) => [cycleworld.key, ...values]", "show_progress": "hidden"}
+        return gr.on(
+            list(triggers), handle, self.components(names), self.components(list(dict.fromkeys(changes))),
+            preprocess=False, api_visibility="private", concurrency_id="page", concurrency_limit=WORKERS,
+            **defaults | options,
+        )  # fmt: skip
+
+
+def _wire(page: gr.Blocks, wiring: Wiring) -> None:
+    ui, on = wiring.ui, wiring.on
+    everything, latest = (*screen.PARTS, *settings.PARTS), {"trigger_mode": "always_last"}
+
+    # The browser keeps the controls' values, and hands them back when the page loads again.
+    remembered, names = wiring.components(REMEMBERED), json.dumps(REMEMBERED)
+    recall = "(_, ...values) => [cycleworld.key, ...values.slice(0, -1), cycleworld.recall()]"
+    loaded = on([page.load], settings.restore, (*everything, *form.TOOLS), ["saved"], js=recall)
+    loaded.then(None, js=f"() => cycleworld.begin({names})")
+    gr.on([each.change for each in remembered], None, remembered, js="(...values) => cycleworld.remember(values)")
+
+    starting = (*screen.PARTS, "cgi", "rival")
+    on([ui.play.click, ui.play_start.click, ui.player.begin], playing.play, starting)
+    on([ui.compare.click], playing.play_side_by_side, starting)
+    on([ui.player.pull], playing.pull, generates=True, trigger_mode="multiple")
+    on([ui.stop.click], playing.stop)
+    on([ui.player.resume], playing.resume)
+    on([ui.player.rest], playing.score, **latest)
+    on([ui.videos.input], playing.return_to_video, everything, ["videos"], **latest)
+    on([ui.beside.click], playing.play_beside, reads=["other_video"])
+
+    on([ui.live.submit], steering.say, (*screen.PARTS, "live"), ["live"])
+    on([ui.quick.press], steering.say_quick_prompt, **latest)
+    on([ui.prompts.blur, ui.every.blur, ui.every.submit, ui.seconds.blur, ui.seconds.submit], steering.retime, **latest)
+    on([ui.disturb.click], steering.disturb)
+    on([ui.branch.click], steering.branch, starting)
+    on([ui.inspect.click], steering.inspect, ("cycle", "steps"), ["inspect_side"], generates=True)
+
+    remarked = wiring.components((*form.PLAN, "eta", "k", "first", "last", "width", "height"))
+    on([each.change for each in remarked], settings.remarks, settings.REMARKS, **latest)
+    on([ui.width.blur, ui.height.blur], settings.show_uploads, settings.WORLD_PARTS, **latest)
+    on([ui.world.input], settings.choose_world, everything, **latest)
+    on([ui.corrector.input], settings.choose_corrector, (*form.GUIDANCE, "rival_corrector"), **latest)
+    on([ui.budget.press], settings.choose_budget, form.GUIDANCE)
+
+    downloads = [(ui.download, ".mp4"), *((button, ending) for ending, button in ui.exports.items())]
+    for button, ending in downloads:
+        made = on([button.click], partial(files.download, ending=ending), ["file"])
+        made.then(None, ui.file, ui.file, js="(file) => cycleworld.download(file)")
+    on([ui.start.upload], files.upload_start, settings.WORLD_PARTS, ["start"])
+    on([ui.sketch.drawn], files.draw_start, settings.WORLD_PARTS, **latest)
+    on([ui.start_remove.click, ui.sketch.cleared], files.remove_start, settings.WORLD_PARTS)
+    on([ui.lora.upload], files.upload_lora, settings.WORLD_PARTS, ["lora"])
+    on([ui.lora_remove.click], files.remove_lora, settings.WORLD_PARTS)
+    imported, choices = (*form.PLAN, *files.SCRIPT_PARTS), ["script_lines", "script_video"]
+    on([ui.script.upload], files.upload_script, imported, ["script"])
+    on([ui.script_lines.input, ui.script_video.input], files.import_script, imported, choices, **latest)
+    on([ui.run.upload], files.open_run, everything, ["run"])
+
+    shown_above = (ui.compare, ui.play_start, ui.disturb, ui.branch, ui.beside)
+    gr.on([*(button.click for button in shown_above), ui.run.upload], None, js=TO_TOP)
+
+
+def build(worlds: WorldLoader) -> tuple[gr.Blocks, Tabs]:
+    tabs = Tabs(worlds)
+
+    def disconnected(request: gr.Request) -> None:
+        tabs.disconnect(str(request.session_hash))
+
     with gr.Blocks(title="Cycle-World", analytics_enabled=False, delete_cache=(600, FORGET_AFTER)) as page:
-        ui = layout.Layout(shelf, guidance)
-        _wire(ui, Actions(ui, shelf, tabs.slots, guidance.scale if guidance else None), tabs)
-
-        def closed(request: gr.Request) -> None:
-            tabs.close(str(request.session_hash))
-
-        page.unload(closed)
+        untouched = Tab(worlds, tabs.slots)
+        _wire(page, Wiring(Layout(untouched), tabs))
+        untouched.close()
+        page.unload(disconnected)
     return page, tabs
 
 
-def _wire(ui: layout.Layout, actions: Actions, tabs: Tabs) -> None:
-    def on(
-        triggers: list[Any],
-        action: Callable[[Tab, Values], Changes],
-        inputs: set[Any],
-        outputs: set[Any],
-        queue: str = "engine",
-        **options: Any,
-    ) -> None:
-        def handle(values: Values, request: gr.Request, event: gr.EventData) -> Any:
-            tab = tabs.get(str(request.session_hash))
-            try:
-                with tab.lock:
-                    return action(tab, {**values, "event": event._data}) or gr.skip()
-            except Exception as error:
-                raise gr.Error(escape(explain(error)), title="Cannot do that", print_exception=False) from error
-
-        if queue == "files" and actions.shelf.first.device.type == "mps":  # They decode, and MPS takes one thread.
-            queue = "engine"
-        # One queue for all that runs the networks: two at once on a CPU are slower than in turn.
-        settings = {
-            "concurrency_id": queue,
-            "concurrency_limit": 1 if queue == "engine" else 4,
-            "show_progress": "hidden",
-        }
-        for trigger in triggers:
-            trigger(handle, inputs or {ui.seed}, list(outputs), api_visibility="private", **{**settings, **options})
-
-    guidance = {ui.cgi, ui.eta, ui.k, ui.first, ui.last, ui.target}
-    plan = {ui.prompts, ui.every, ui.seconds}
-    world = {ui.world, ui.variant, ui.width, ui.height}
-    screen = {ui.player, ui.chart}
-    fresh = screen | {ui.report, ui.download}
-    controls = guidance | world | plan | {ui.rival_variant, ui.heard, ui.pull_row}
-    everything = guidance | plan | world | {ui.seed, ui.start, ui.lora, ui.rival, ui.rival_eta, ui.rival_variant}
-
-    on([ui.play.click, ui.compare.click, ui.player.begin], actions.play, everything, fresh)
-    on([ui.player.pull], actions.pull, guidance, screen, trigger_mode="multiple")
-    on([ui.stop.click], actions.stop, set(), {ui.player}, "light")
-    on([ui.player.resume], actions.resume, set(), {ui.player}, "light")
-    on([ui.player.halt], actions.wrap_up, set(), {ui.report, ui.download}, "files", trigger_mode="always_last")
-    spoken = {ui.heard, ui.live, ui.player}
-    on([ui.live.submit], actions.say, {ui.live}, spoken, "light")
-    for button, prompt in zip(ui.pulls, layout.PULLS.values(), strict=True):
-        on([button.click], partial(actions.say, prompt=prompt), set(), spoken, "light")
-    on(
-        [each.change for each in plan],
-        actions.preview,
-        plan | {ui.world},
-        {ui.reading},
-        "light",
-        trigger_mode="always_last",
-    )
-    edited = [ui.prompts.blur, ui.every.blur, ui.every.submit, ui.seconds.blur, ui.seconds.submit]
-    on(edited, actions.retime, plan, {ui.player}, "light", trigger_mode="always_last")
-    on([ui.disturb.click], actions.disturb, {ui.damage, ui.region, ui.strength}, {ui.heard}, "light")
-    on([ui.branch.click], actions.branch, guidance | {ui.branch_at, ui.branch_prompt}, fresh)
-    on([ui.inspect.click], actions.inspect, {ui.inspect_at}, {ui.sheet, ui.steps})
-    on([ui.world.input], actions.choose_world, {ui.world}, controls, show_progress="full")
-    for name, button in ui.exports.items():
-        on([button.click], partial(actions.export, name=name), set(), {ui.exported}, "files", show_progress="full")
-    on([ui.script.upload, ui.script_video.change], actions.import_script, {ui.script, ui.script_video}, plan, "files")
-    on([ui.run.upload], actions.open_run, {ui.run, ui.lora}, controls | fresh | {ui.seed, ui.run})
-
-    # These run in the browser alone.
-    ui.first.input(None, [ui.first, ui.last], ui.last, js="(first, last) => Math.max(first, last)")
-    ui.last.input(None, [ui.first, ui.last], ui.first, js="(first, last) => Math.min(first, last)")
-    ui.rival.input(None, [ui.rival, ui.cgi], ui.cgi, js=f"(rival, on) => on || rival === '{layout.CGI_OFF}'")
-    gr.on([ui.compare.click, ui.branch.click, ui.disturb.click, ui.run.upload], None, js=TO_TOP)
-    on([ui.budget.input], actions.budget, {ui.budget, ui.world}, {ui.k, ui.first, ui.last}, "light")
-
-
 def serve(
-    shelf: Shelf, guidance: Guidance | None, host: str | None, port: int | None, **options: Any
+    worlds: WorldLoader, host: str | None = None, port: int | None = None, share: bool = False, **options: Any
 ) -> tuple[gr.Blocks, Tabs]:
     """Gradio listens on localhost unless `host` or GRADIO_SERVER_NAME says otherwise."""
-    page, tabs = build(shelf, guidance)
+    page, tabs = build(worlds)
     fonts = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}
     try:
         page.launch(
             server_name=host,
             server_port=port,
-            share=False,
+            share=share,
             run_history=False,
             ssr_mode=False,
-            max_file_size="4gb" if shelf.offers_full_size else "200mb",
+            max_file_size="4gb" if worlds.offers_full_size else "200mb",
             theme=gr.themes.Default(primary_hue="indigo", **fonts).set(body_text_color_subdued="*neutral_500"),
-            css=layout.resource("page.css"),
+            css=resource("page.css"),
+            head=f"<script>{resource('page.js')}</script>",
             footer_links=[],
             **options,
         )

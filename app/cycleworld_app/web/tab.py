@@ -1,130 +1,204 @@
-"""One browser tab's video, and the messages that keep its player in step."""
+"""What the server keeps for each browser tab. It outlives a reload and a dropped connection."""
 
-import base64
+import re
+import secrets
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from itertools import count, islice, pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from plotly.graph_objects import Figure
+from cycleworld_app.web import form
+from cycleworld_app.web.form import HeldGuidance, Values
+from cycleworld_app.web.worlds import WorldLoader
+from cycleworld_core.cycle.guidance import Guidance
+from cycleworld_core.errors import Refusal, require
+from cycleworld_core.models.world import World
+from cycleworld_core.playground.session import Rival, Session
+from cycleworld_core.playground.sides import Side
+from cycleworld_core.playground.slots import Slots
+from cycleworld_core.playground.video import Video
 
-from cycleworld_app.plots import discrepancy_chart, jpeg
-from cycleworld_core.errors import Refusal
-from cycleworld_core.io.run import Run
-from cycleworld_core.playground.session import Session, side_by_side
-from cycleworld_core.sampling.chunk import Chunk
-
-Message = dict[str, Any]
-BACKLOG = 4  # chunks per message, when the player catches up
-_serial = count(1)
-
-
-def packed(chunk: Chunk, sides: Sequence[NDArray[np.uint8]]) -> Message:
-    frames = side_by_side(sides)
-    sheet = base64.b64encode(jpeg(frames.reshape(-1, *frames.shape[2:]))).decode()
-    return {"index": chunk.index, "count": len(frames), "text": chunk.text, "jpeg": sheet}
-
-
-def poster(chunk: Chunk) -> Message:
-    fields = {"serial": 0, "id": 0, "keep": 0, "state": "done", "made": 1, "fps": 16, "pictures": 1, "note": ""}
-    return {**fields, "labels": [], "segments": [], "chunks": [packed(chunk, [chunk.frames[:1]])]}
+MAX_VIDEOS = 8
+AWAY = 15 * 60  # seconds that a tab is kept after its connection ends
+FORGET_AFTER = 6 * 3600  # seconds, for a tab whose closing went unnoticed
 
 
 @dataclass(eq=False)
-class Tab:
-    session: Session | None = None
-    saved: Run | None = None
-    """An opened run that can only be played, since its weights are not here."""
-    video: int = 0
-    keep: int = 0
-    """Chunks that this video shares with the one before, which the player need not fetch again."""
-    stopped: bool = False
+class Entry:
+    """A video in a tab's list, with all that the page says about it."""
+
+    video: Video[Side]
+    settings: Values
+    """The controls as they were left, to return to."""
+    origin: str = ""
+    notice: str = ""
+    """HTML: what the last steering did."""
     note: str = ""
-    used: float = field(default_factory=time.monotonic)
-    lock: threading.RLock = field(default_factory=threading.RLock)
-    _files: TemporaryDirectory[str] = field(default_factory=lambda: TemporaryDirectory(prefix="cycleworld-"))
-    _pictures: tuple[int, Iterator[Any]] = (-1, iter(()))
+    """Shown on the picture: why it waits or has stopped."""
+    number: int = 0
+    running: bool = False
+    """Whether the player may ask for new chunks."""
+    report: tuple[int, list[dict[str, Any]]] = (0, [])
+    """The scores, and of how many chunks they are."""
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+
+    def __post_init__(self) -> None:
+        self.planned = [self.settings[name] for name in form.PLAN]
 
     @property
-    def folder(self) -> Path:
-        return Path(self._files.name)
+    def session(self) -> Session:
+        if not isinstance(self.video, Session):
+            raise Refusal("This video can only be played and exported. Choose another under Videos.")
+        return self.video
 
-    def need_session(self) -> Session:
-        if self.session is None:
-            raise Refusal(self.note if self.saved else "Play a video first.")
-        return self.session
 
-    def show(self, session: Session | None, saved: Run | None = None, keep: int = 0, note: str = "") -> None:
-        self.release()
-        self.session, self.saved, self.keep, self.note = session, saved, keep, note
-        self.video, self.stopped, self._pictures = next(_serial), False, (-1, iter(()))
+class Tab:
+    def __init__(self, worlds: WorldLoader, slots: Slots) -> None:
+        self.worlds, self.slots = worlds, slots
+        self.entries: list[Entry] = []
+        self.shown: Entry | None = None
+        self.cue: dict[str, Any] = {}
+        """The last order to the player."""
+        self.world_name = worlds.first.card.name
+        # Each world has its own settings, start and LoRA, so that choosing another loses none.
+        self.drafts: dict[str, Values] = {}
+        self.starts: dict[str, Path] = {}
+        self.loras: dict[str, Path] = {}
+        self.script: Path | None = None
+        self.pages: set[str] = set()
+        """Gradio's sessions that are connected to it."""
+        self.used, self.lock = time.monotonic(), threading.RLock()
+        self._held: HeldGuidance | None = None
+        self._files = TemporaryDirectory(prefix="cycleworld-")
+        self.folder = Path(self._files.name)
 
-    def release(self) -> None:
-        if self.session:
-            self.session.release()
+    # Videos
+
+    @property
+    def entry(self) -> Entry:
+        if self.shown is None:
+            raise Refusal("Play a video first.")
+        return self.shown
+
+    def find(self, video_id: str | None) -> Entry:
+        for entry in self.entries:
+            if entry.id == video_id:
+                return entry
+        raise Refusal("Choose one of the videos in the list.")
+
+    def add(self, entry: Entry, picture: int = 0) -> None:
+        """Show a new video. When the list is full, the one that was last shown longest ago makes room."""
+        entry.number = 1 + max((each.number for each in self.entries), default=0)
+        self.entries = [*self.entries, entry][-MAX_VIDEOS:]
+        self.show(entry, picture)
+
+    def show(self, entry: Entry, picture: int = 0) -> None:
+        self.halt()
+        self.shown = entry
+        self.entries.sort(key=lambda each: each is entry)
+        self.order(play=True, picture=picture)
+
+    def order(self, play: bool, picture: int | None = None) -> None:
+        self.cue = {"id": secrets.token_hex(6), "play": play, "picture": picture}
+
+    def halt(self) -> None:
+        """Stop generating, and give up the slot and the caches."""
+        self.slots.leave(self)
+        if self.shown:
+            self.shown.running = False
+            self.shown.video.release()
 
     def close(self) -> None:
-        self.show(None)
+        self.halt()
+        self.entries, self.shown = [], None
         self._files.cleanup()
 
-    @property
-    def chunks(self) -> list[Chunk]:
-        if self.session:
-            return self.session.sides[0].history[: self.session.made]
-        return self.saved.chunks if self.saved else []
+    def without_paths(self, message: object) -> str:
+        """Visitors know their files by name, and should not learn the server's folders."""
+        own = re.escape(str(self.folder))
+        text = re.sub(rf"{own}[/\\]tmp\w+[/\\](?:run[/\\])?", "", str(message))
+        return re.sub(rf"{own}(?:[/\\]tmp\w+)?", "the upload", text)
 
-    @property
-    def running(self) -> bool:
-        return bool(self.session and not self.session.finished and not self.stopped)
+    # The controls, in the core's types
 
-    def backlog(self, have: int) -> list[Message]:
-        chunks = self.chunks[have : have + BACKLOG]
-        return [packed(c, self.session.frames(c.index) if self.session else self._saved_frames(c)) for c in chunks]
+    def world(self, values: Values, **changes: str) -> World:
+        values = values | changes
+        name = values["world"]
+        return self.worlds.get(name, values["variant"], values["corrector"], form.size(values), self.loras.get(name))
 
-    def _saved_frames(self, chunk: Chunk) -> list[NDArray[np.uint8]]:
-        assert self.saved
-        (position, pictures), size = self._pictures, 4 * self.saved.origin.sampler.chunk_frames
-        if position != chunk.index:
-            pictures = islice(self.saved.pictures(), size * chunk.index, None)
-        self._pictures = chunk.index + 1, pictures
-        width, height = self.saved.origin.size
-        return [np.stack(list(islice(pictures, size)) or [np.zeros((height, width, 3), np.uint8)])]
+    def held_guidance(self, values: Values) -> HeldGuidance:
+        world = self.worlds.get(values["world"], corrector=values["corrector"])
+        if self._held is None or self._held.world.hashes != world.hashes:
+            self._held = HeldGuidance(world, self.worlds.guidance(world)[0])
+        return self._held
 
-    def message(self, chunks: Sequence[Message] = (), waiting: str = "") -> Message:
-        """Everything but the pictures is repeated each time, so a lost message does no harm."""
-        session, source = self.session, self.session or self.saved
-        fps = session.world.card.fps if session else self.saved.origin.fps if self.saved else 16
-        starts = [*(s.start for s in source.timeline.segments), source.timeline.seconds] if source else [0]
-        texts = [" + ".join(s.prompts) for s in source.timeline.segments] if source else []
-        state = "waiting" if waiting else "live" if self.running else "stopped" if self.stopped else "done"
-        return {
-            "serial": next(_serial),
-            "id": self.video,
-            "keep": self.keep,
-            "state": state,
-            "note": waiting or self.note,
-            "made": len(self.chunks),
-            "fps": fps,
-            "pictures": round(starts[-1] * fps),
-            "labels": session.labels[::-1] if session and session.rival else [],
-            "segments": [[b - a, text[:200]] for (a, b), text in zip(pairwise(starts), texts, strict=True)],
-            "chunks": list(chunks),
-        }
+    def guidance(self, values: Values) -> Guidance | None:
+        return self.held_guidance(values).read(values)
 
-    def chart(self) -> Figure:
-        if not (session := self.session):
-            return discrepancy_chart(self.chunks)
-        names = [f"{label} ({place})" for label, place in zip(session.labels, ("right", "left"), strict=False)]
-        curves = {
-            name: side.history
-            for name, side in zip(names if session.rival else session.labels, session.sides, strict=True)
-        }
-        return discrepancy_chart(
-            curves, max(session.timeline.seconds, session.made * session.world.chunk_seconds), session.parent
-        )
+    def rival(self, values: Values) -> Rival | None:
+        choice = values["rival"]
+        require(choice in form.rivals(self.worlds, values["world"]), f"This world cannot be compared with {choice}.")
+        if choice == form.CGI_OFF:
+            return Rival(eta=0)
+        if choice == form.OTHER_ETA:
+            eta = form.RIVAL_ETA.checked(values["rival_eta"])
+            require(eta != values["eta"], f"Both sides would have η {eta:g}. Change one of them.")
+            return Rival(eta=eta)
+        if choice == form.NO_RIVAL:
+            return None
+        part = "variant" if choice == form.OTHER_VARIANT else "corrector"
+        other = values[f"rival_{part}"]
+        require(other != values[part], f"Both sides would have the {part} {other}. Change one of them.")
+        return Rival(world=self.world(values, **{part: other}))
+
+
+class Tabs:
+    """The tabs, by a key that each browser tab makes up and keeps."""
+
+    def __init__(self, worlds: WorldLoader) -> None:
+        count, patience = (1, 60) if worlds.offers_full_size else (4, 5)
+        self.worlds, self.slots, self.away = worlds, Slots(count, self._rest, patience), float(AWAY)
+        self.open: dict[str, Tab] = {}
+        self._lock = threading.Lock()
+
+    def get(self, key: str, page: str) -> Tab:
+        self.sweep()
+        with self._lock:
+            tab = self.open[key] = self.open.get(key) or Tab(self.worlds, self.slots)
+            tab.used = time.monotonic()
+            tab.pages.add(page)
+        return tab
+
+    def disconnect(self, page: str) -> None:
+        with self._lock:
+            tabs = [tab for tab in self.open.values() if page in tab.pages]
+        for tab in tabs:
+            tab.pages.discard(page)
+            tab.used = time.monotonic()
+            self.slots.leave(tab)
+            self._rest(tab)
+            timer = threading.Timer(self.away, self.sweep)
+            timer.daemon = True
+            timer.start()
+
+    def sweep(self) -> None:
+        now = time.monotonic()
+        with self._lock:
+            stale = [k for k, tab in self.open.items() if now - tab.used >= (FORGET_AFTER if tab.pages else self.away)]
+            tabs = [self.open.pop(key) for key in stale]
+        for tab in tabs:
+            with tab.lock:
+                tab.close()
+
+    @staticmethod
+    def _rest(tab: Hashable) -> None:
+        """Free its caches, unless it is at work."""
+        if isinstance(tab, Tab) and tab.lock.acquire(blocking=False):
+            try:
+                if tab.shown:
+                    tab.shown.video.release()
+            finally:
+                tab.lock.release()

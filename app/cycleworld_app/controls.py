@@ -8,6 +8,7 @@ from cycleworld_core.models.world import World
 
 SWITCH_EVERY = 7.5  # seconds
 EXAMPLE_PROMPTS = 4
+EXAMPLE_SECONDS = SWITCH_EVERY * EXAMPLE_PROMPTS
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Number(Control):
 
 CGI = Control("Cycle-guided inference (CGI)", "Nudge each chunk until the one before can be predicted from it")
 ETA = Number("η", "Size of each nudge", 0, 100, 0.5)
-K = Number("K", "Nudges per denoising step", 1, 8)
+K = Number("K", "Nudges per step", 1, 8)
 WINDOW = Control("Window", "The denoising steps that are guided")
 TARGET = Control("Target", "What the nudge moves")
 TARGETS: dict[str, Target] = {"noisy latent, as in the paper": "noisy", "clean estimate": "clean"}
@@ -69,4 +70,4 @@ def guidance_from(world: World, start: Guidance, eta: float, k: int, first: int,
 
 def example(world: World) -> tuple[str, float]:
     """The prompts and the duration to begin with."""
-    return "\n".join(world.card.examples[:EXAMPLE_PROMPTS]), SWITCH_EVERY * EXAMPLE_PROMPTS
+    return "\n".join(world.card.examples[:EXAMPLE_PROMPTS]), EXAMPLE_SECONDS

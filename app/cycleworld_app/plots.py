@@ -101,6 +101,7 @@ def _curve(name: str, chunks: Sequence[Chunk], values: Sequence[Any], number: in
         "x": [chunk.start_seconds for chunk, _ in known],
         "y": [value for _, value in known],
         "name": _plain(name, 44),
+        "legendrank": -number,  # The first curve is that of the right side.
         "mode": "lines+markers",
         "line": {"color": COLOURS[number % len(COLOURS)], "width": 1.5},
         "marker": {"size": [10 if symbol == "x" else 5 for symbol in symbols], "symbol": symbols, "opacity": 1},

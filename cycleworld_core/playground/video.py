@@ -113,8 +113,8 @@ class Video(Generic[S]):
 
 
 def side_by_side(sides: Sequence[Frames]) -> Frames:
-    """The second side goes on the left, and a dark line marks where its picture ends."""
+    """The second side goes on the left, and a grey line marks where its picture ends."""
     frames, width = np.concatenate(sides[::-1], 2), sides[0].shape[2]
     if len(sides) > 1:
-        frames[:, :, width - 1 : width + 1] = 24
+        frames[:, :, width - 1 : width + 1] = 96
     return frames

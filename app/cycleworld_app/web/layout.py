@@ -76,7 +76,7 @@ class Layout:
         with gr.Row():
             self.play = gr.Button("Play", variant="primary", min_width=70)
             self.stop = gr.Button("Stop", min_width=70)
-            self.download = gr.Button("Download MP4", min_width=150)
+            self.download = gr.Button("Download MP4", min_width=160)
         self.live = gr.Textbox(
             label="Live prompt", show_label=False, container=False, max_lines=1, submit_btn="Send", elem_id="live",
             placeholder="Type a prompt while it plays",

@@ -58,8 +58,9 @@ class Wiring:
                 return gr.skip()
 
         defaults = {"js": "(_, ...values) => [cycleworld.key, ...values]", "show_progress": "hidden"}
-        return gr.on(
-            list(triggers), handle, self.components(names), self.components(list(dict.fromkeys(changes))),
+        listen = triggers[0] if len(triggers) == 1 else partial(gr.on, list(triggers))  # gr.on takes no custom event.
+        return listen(
+            handle, self.components(names), self.components(list(dict.fromkeys(changes))),
             preprocess=False, api_visibility="private", concurrency_id="page", concurrency_limit=WORKERS,
             **defaults | options,
         )  # fmt: skip
@@ -77,7 +78,8 @@ def _wire(page: gr.Blocks, wiring: Wiring) -> None:
     gr.on([each.change for each in remembered], None, remembered, js="(...values) => cycleworld.remember(values)")
 
     starting = (*screen.PARTS, "cgi", "rival")
-    on([ui.play.click, ui.play_start.click, ui.player.begin], playing.play, starting)
+    on([ui.play.click, ui.play_start.click], playing.play, starting)
+    on([ui.player.begin], playing.play, starting)
     on([ui.compare.click], playing.play_side_by_side, starting)
     on([ui.player.pull], playing.pull, generates=True, trigger_mode="multiple")
     on([ui.stop.click], playing.stop)
@@ -106,7 +108,8 @@ def _wire(page: gr.Blocks, wiring: Wiring) -> None:
         made.then(None, ui.file, ui.file, js="(file) => cycleworld.download(file)")
     on([ui.start.upload], files.upload_start, settings.WORLD_PARTS, ["start"])
     on([ui.sketch.drawn], files.draw_start, settings.WORLD_PARTS, **latest)
-    on([ui.start_remove.click, ui.sketch.cleared], files.remove_start, settings.WORLD_PARTS)
+    on([ui.sketch.cleared], files.remove_start, settings.WORLD_PARTS)
+    on([ui.start_remove.click], files.remove_start, settings.WORLD_PARTS)
     on([ui.lora.upload], files.upload_lora, settings.WORLD_PARTS, ["lora"])
     on([ui.lora_remove.click], files.remove_lora, settings.WORLD_PARTS)
     imported, choices = (*form.PLAN, *files.SCRIPT_PARTS), ["script_lines", "script_video"]

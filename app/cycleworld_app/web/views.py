@@ -1,6 +1,7 @@
 """Small pieces of HTML. Whatever a user wrote is escaped here."""
 
 import base64
+import re
 from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
@@ -32,6 +33,11 @@ def hint(text: object) -> str:
     return f'<span class="hint">{escape(str(text))}</span>'
 
 
+def _with_code(html: str) -> str:
+    """For the page's own sentences, which quote commands in backticks."""
+    return re.sub("`(.*?)`", r"<code>\1</code>", html)
+
+
 def fault(text: object) -> str:
     return f'<span class="fault" role="alert">{escape(str(text))}</span>' if text else ""
 
@@ -53,12 +59,12 @@ def about(world: World) -> str:
             " It has no corrector, so there is no CGI and no discrepancy to plot. Fit one with "
             "`cycleworld train corrector`, and start the app with --corrector."
         )
-    return f"<b>{escape(world.card.name)}.</b> {text}"
+    return f"<b>{escape(world.card.name)}.</b> {_with_code(text)}"
 
 
 def world_list(worlds: WorldLoader) -> str:
     rows = [
-        f"<li><b>{escape(name)}.</b> {hint(listed.description + '.')} {escape(listed.obstacle)}</li>"
+        f"<li><b>{escape(name)}.</b> {hint(listed.description + '.')} {_with_code(escape(listed.obstacle))}</li>"
         for name, listed in worlds.listed.items()
     ]
     return f"<ul>{''.join(rows)}</ul>"
@@ -112,7 +118,7 @@ def scores(entry: Entry) -> str:
     caveat = (
         "One seed cannot show that a setting is better in general. `cycleworld eval` compares many, with intervals."
     )
-    return f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table>{hint(caveat)}"
+    return f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table>{_with_code(hint(caveat))}"
 
 
 def _better(score: Score, values: Sequence[float | None]) -> int | None:

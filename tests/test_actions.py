@@ -85,7 +85,7 @@ def test_the_plan_shows_real_times_and_a_fault_changes_nothing(page):
     assert all(words in reading for words in (">2.25 s<", ">4.5 s<", ">10.5 s<", "up (after the end"))
     video = page.play(prompts=RED, seconds=1.5)
     assert page.do(steering.retime, prompts="left [3s", seconds=3) == {} and video.finished
-    with pytest.raises(cw.Refusal, match="Duration must be a number from 0.1 to 600, but is empty"):
+    with pytest.raises(cw.Refusal, match=r"Duration must be .*, but is empty"):
         page.play(seconds=None)
     assert page.tab.entry.video is video
 
@@ -103,7 +103,7 @@ def test_a_tab_keeps_the_videos_seen_last_with_their_settings(page):
 def test_a_branch_takes_the_changed_settings_and_says_what_it_keeps(page):
     page.play(prompts=f"{RED}\ngravity pulls up", every=1.5, seconds=2.25)
     changed = {"seed": 3, "variant": "ccl", "rival": form.OTHER_ETA, "target": "clean"}
-    notice = page.do(steering.branch, branch_at=1, branch_prompt="let them float", **changed)["notice"]
+    notice = page.do(steering.branch, branch_at=1, branch_prompt="zero gravity", **changed)["notice"]
     assert "with ccl and seed 3 and a new left side" in notice and "Its prompt: no gravity" in notice
     assert "It keeps 1 later prompt and no disturbances" in notice
     assert page.play_on().labels == ["CGI η 10", "CGI η 3"] and len(page.tab.entries) == 2

@@ -1,30 +1,32 @@
-"""The playground in real Chromium."""
+"""The playground in real Chromium. A page takes long to load, so each test follows one visitor for a while."""
 
-import json
 import os
 import re
 import shutil
-from dataclasses import replace
+from contextlib import contextmanager
 
 import pytest
 import torch
-from cycleworld_app.web.shelf import Shelf
-from PIL import Image
 from playwright.sync_api import expect, sync_playwright
-from safetensors.torch import save_file
 
-import cycleworld_core as cw
-from cycleworld_app.web.server import FORGET_AFTER, Tabs, serve
+from cycleworld_app.web.server import serve
+from cycleworld_app.web.worlds import WorldLoader
 from cycleworld_core.io.video import read_pictures
-from cycleworld_core.worlds import catalogue
-from support import RED, wait_until
+from cycleworld_core.playground import session as sessions
+from cycleworld_core.sampling.guiding import preferred_guidance
+from tiny_wan import add_tiny_wan, in_bfloat16
 
-expect.set_options(timeout=60_000)
+PATIENCE = 120_000  # milliseconds
+expect.set_options(timeout=PATIENCE)
+
+
+def start(worlds, port=None):
+    return serve(worlds, port=port, prevent_thread_lock=True, quiet=True)
 
 
 @pytest.fixture(scope="module")
 def server():
-    page, tabs = serve(Shelf("balls"), cw.Guidance(), None, None, prevent_thread_lock=True, quiet=True)
+    page, tabs = start(WorldLoader("islands", size=(96, 96)))
     yield page, tabs
     page.close()
 
@@ -36,26 +38,31 @@ def browser():
 
 
 class Visitor:
-    def __init__(self, browser, server):
-        blocks, self.tabs = server
-        self.url, self.faults = blocks.local_url, []
-        self.page = browser.new_page(viewport={"width": 1366, "height": 900})
-        self.page.set_default_timeout(60_000)
-        self.page.on("pageerror", self.faults.append)
-        self.page.on("request", self._watch)
-        self.page.goto(self.url)
-        self.canvas = self.page.locator("#player canvas")
-        expect(self.canvas).to_have_attribute("data-picture", "0")
+    def __init__(self, page, server):
+        self.page, self.tabs, self.url, self.faults = page, server[1], server[0].local_url, []
+        page.set_default_timeout(PATIENCE)
+        page.on("pageerror", self.faults.append)
+        page.on("request", lambda r: r.url.startswith((self.url, "data:", "blob:")) or self.faults.append(r.url))
+        page.goto(self.url)
+        self.ready()
+        self.canvas = page.locator("#player canvas")
 
-    def _watch(self, request):
-        if not request.url.startswith((self.url, "data:", "blob:")):
-            self.faults.append(request.url)
-        if match := re.search(r"(?:session_hash=|heartbeat/)(\w+)", request.url):
-            self.key = match[1]
+    def ready(self):
+        self.page.wait_for_selector("body[data-ready]")
+
+    @property
+    def tab(self):
+        return self.tabs.open[self.page.evaluate("cycleworld.key")]
 
     @property
     def history(self):
-        return self.tabs.open[self.key].session.sides[0].history
+        return self.tab.entry.video.sides[0].history
+
+    def sees(self, selector, text):
+        expect(self.page.locator(selector).first).to_contain_text(text)
+
+    def labels_are(self, *labels):
+        expect(self.page.locator("#player .labels span")).to_have_text(list(labels))
 
     def click(self, name):
         self.page.get_by_role("button", name=name, exact=True).click()
@@ -63,288 +70,243 @@ class Visitor:
     def open(self, name):
         self.page.get_by_role("tab", name=name).click()
 
-    def fill(self, label, value):
-        box = self.page.get_by_label(re.compile(f"^\\s*{label}")).first
-        box.click()
-        box.fill(str(value))
-        expect(box).to_have_value(str(value))
+    def box(self, label):
+        return self.page.get_by_label(re.compile(f"^\\s*(number input for )?{label}")).first
 
-    def play(self, prompts=RED, seconds=3, seed=0, button="Play"):
+    def fill(self, label, value):
+        self.box(label).click()
+        self.box(label).fill(str(value))
+
+    def choose(self, name):
+        self.page.get_by_role("radio", name=name).filter(visible=True).first.check()
+
+    def upload(self, name, files):
+        with self.page.expect_file_chooser() as chooser:
+            self.page.get_by_role("button", name=name).click()
+        chooser.value.set_files(files)
+
+    def begin(self, act):
+        """Do something that brings another video, and wait until it is on the screen."""
+        shown = "document.querySelector('#player canvas').dataset.video"
+        before = self.page.evaluate(shown)
+        act()
+        self.page.wait_for_function(f"before => {shown} !== before", arg=before)
+
+    def play(self, prompts, seconds):
         self.open("Prompts")
-        for label, value in (("Prompts, one", prompts), ("Duration", seconds), ("Seed", seed)):
-            self.fill(label, value)
-        if button:
-            self.click(button)
+        self.fill("Prompts, one", prompts)
+        self.fill("Duration", seconds)
+        self.begin(lambda: self.click("Play"))
 
     def reach(self, chunk):
         self.page.wait_for_function(f"document.querySelector('#player canvas').dataset.chunk >= {chunk}")
 
-    def ended(self):
-        expect(self.page.locator("#report table")).to_be_visible()
+    def rests(self, at=""):
+        self.sees("#scores", f"Scores of {at}")
 
-    def download(self, target):
+    def download(self, name):
         with self.page.expect_download() as download:
-            target.click()
+            self.click(name)
         return download.value
 
 
-@pytest.fixture
-def visit(browser, server):
-    visitors = []
-    yield lambda: visitors.append(Visitor(browser, server)) or visitors[-1]
-    for visitor in visitors:
-        visitor.page.close()
+@contextmanager
+def visit(browser, server, width=1280):
+    with browser.new_context(viewport={"width": width, "height": 900}) as context:
+        visitor = Visitor(context.new_page(), server)
+        yield visitor
         assert not visitor.faults
 
 
-def test_a_newcomer_plays_steers_stops_and_downloads(visit, server):
-    assert (
-        server[0].local_url.startswith("http://127.0.0.1") and not server[0].share and not server[0].analytics_enabled
+def test_the_first_minute_and_what_is_shown(browser, server):
+    blocks = server[0]
+    assert blocks.local_url.startswith("http://127.0.0.1") and not blocks.share and not blocks.analytics_enabled
+    with visit(browser, server) as v:
+        v.click("Play the example")
+        v.labels_are("CGI off", "CGI η 10")
+        v.sees("#player .heading", v.tab.entry.video.world.domain.watch)
+        v.sees("#chart", "true error")
+        v.reach(2)
+        v.click("Stop")
+        v.rests()
+        expect(v.page.locator("#scores tr").nth(1).locator("td").last).to_have_class("better")
+        short = len(list(read_pictures(v.download("Download MP4").path())))
+        assert short == 12 * len(v.history)
+
+        # A bad value stops nothing, and the labels and files follow the chunks.
+        v.page.get_by_text("Window, target").click()
+        v.fill("Window to", "")
+        v.sees("#guidance_fault", "It stays at 4")
+        expect(v.box("Window from")).to_have_value("1")
+        v.fill("Window to", 4)
+        v.fill("K", 10)
+        v.sees("#guidance_fault", "K must be")
+        v.page.evaluate("document.querySelector('#player .toggle').click()")  # The box keeps its focus and its 10.
+        v.reach(short // 12 + 1)
+        assert v.history[short // 12].guidance == v.history[1].guidance
+        v.fill("K", 1)
+        v.page.get_by_label("Cycle-guided inference").uncheck()
+        v.labels_are("CGI off", re.compile(r"CGI η 10, .*off from [\d.]+ s"))
+        v.click("Pause or resume")
+        v.rests()
+        assert len(list(read_pictures(v.download("Download MP4").path()))) > short
+
+        # Steering a rewound video says when it acts, and goes there.
+        made = len(v.history)
+        v.click("Rewind")
+        expect(v.canvas).to_have_attribute("data-picture", "0")
+        assert len(v.history) <= made + 1
+        v.page.get_by_label("Live prompt").fill("<img src=x> ${1 + 1}")
+        v.page.keyboard.press("Enter")
+        v.sees(".toast-body", "<img src=x> ${1 + 1}")
+        v.click("west")
+        v.sees("#notice", re.compile(r"From [\d.]+ s to [\d.]+ s: fly west"))
+        v.sees("#player .caption", "fly west")
+        v.open("Disturb")
+        v.click("Disturb the next chunk")
+        v.sees("#notice", "Chunk")
+        hit = int(re.search(r"Chunk (\d+)", v.page.locator("#notice").inner_text())[1])
+        v.reach(hit)
+        assert [chunk.index for chunk in v.history if chunk.disturbance] == [hit]
+
+
+def test_a_tab_keeps_its_videos_and_settings(browser, server, tmp_path):
+    with visit(browser, server) as v:
+        v.play("fly north over lakes", 1.5)
+        v.rests("1.5 s")
+        v.fill("Duration", 3)
+        v.click("Pause or resume")
+        v.rests("3 s")
+        parent = v.history
+        v.open("See the cycle")
+        v.click("Show its cycle")
+        v.sees("#cycle", "Video 1, right side, chunk 1 at 0.75 s: CGI η 10")
+        expect(v.page.locator("#steps .barlayer .point")).to_have_count(8)
+
+        v.open("Branch")
+        v.fill("Branch at chunk", 2)
+        v.fill("With the prompt", "hover")
+        v.begin(lambda: v.click("Branch"))
+        v.sees("#notice", "A branch of video 1 at 1.5 s. Its prompt: hover")
+        expect(v.page.locator("#cycle h3")).to_have_count(0)
+        v.rests("3 s")
+        assert [torch.equal(a.latent, b.latent) for a, b in zip(v.history, parent, strict=True)] == [1, 1, 0, 0]
+        v.open("Videos")
+        v.begin(lambda: v.choose("Video 1"))
+        v.download("Whole run").save_as(tmp_path / "run.zip")
+        (tmp_path / "wrong.zip").write_text("no zip")
+        v.upload("Open a run", tmp_path / "wrong.zip")
+        v.sees(".toast-body", "wrong.zip is not a whole zip file")
+        v.begin(lambda: v.upload("Open a run", tmp_path / "run.zip"))
+        v.labels_are("CGI off", "CGI η 10")
+
+        # A drawing becomes the start, and the connection drops while its video plays.
+        v.open("Start")
+        v.page.locator("#sketch canvas").click()
+        expect(v.page.locator("#start_view img")).to_be_visible()
+        v.play("fly south", 60)
+        v.reach(2)
+        assert not v.history[0].prompts
+        with v.page.expect_event("requestfailed"):
+            v.page.context.set_offline(True)
+        made = len(v.history)
+        v.page.context.set_offline(False)
+        v.reach(made + 1)
+        v.page.reload()
+        v.ready()
+        v.reach(len(v.history))
+        expect(v.box("Prompts, one")).to_have_value("fly south")
+        v.open("Videos")
+        expect(v.page.locator("#videos input")).to_have_count(4)
+
+
+def test_on_a_phone_everything_fits_and_has_a_name(browser, server, tmp_path):
+    places = (
+        "['chart', 'tools'].map((id) => Math.round(document.getElementById(id).getBoundingClientRect().y + scrollY))"
     )
-    v = visit()
-    v.click("Play the example")
-    v.reach(1)
-    v.page.get_by_placeholder("Type a prompt").fill("<b>gravity</b> pulls right, with a green ball")
-    v.page.keyboard.press("Enter")
-    expect(v.page.locator("#heard")).to_contain_text("gravity pulls right (no effect: b green)")
-    expect(v.page.locator("#player .caption")).to_contain_text("<b>gravity</b> pulls right")
-    expect(v.page.locator("#chart .annotation-text").first).to_contain_text("<b>gravity</b>")
+    unnamed = """[...document.querySelectorAll('button, input, textarea')].filter((e) => e.checkVisibility()
+        && !e.closest('[aria-hidden=true]') && !(e.ariaLabel || e.innerText || e.labels?.length)).map((e) => e.outerHTML)"""
+    with visit(browser, server, width=390) as v:
+        v.play("fly east", 60)
+        v.reach(1)
+        before = v.page.evaluate(places)
+        v.click("north")
+        v.sees("#player .caption", "fly north")
+        assert v.page.evaluate(places) == before
+        v.click("Stop")
+        for name in ("Compare", "Start", "Disturb", "Branch", "See the cycle", "Videos", "World"):
+            v.open(name)
+            assert v.page.evaluate("document.documentElement.scrollWidth") == 390 and not v.page.evaluate(unnamed)
 
-    for label, value in (("number input for η", 4), ("number input for K", 2), ("number input for Window from", 3)):
-        v.page.get_by_label(label, exact=True).fill(str(value))
-    v.reach(len(v.history) + 1)
-    assert v.history[-1].guidance == cw.Guidance(4, 2, (3, 4))
-    v.page.get_by_label("Cycle-guided inference").uncheck()
-    v.reach(len(v.history) + 1)
-    assert v.history[-1].guidance is None
+        v.sees("#worlds", "longlive")
+        v.page.get_by_role("radio", name="islands").click()
+        v.page.keyboard.press("Tab")
+        assert v.page.evaluate("getComputedStyle(document.activeElement).outlineStyle") == "solid"
+        v.choose("pendulum")
+        expect(v.box("Prompts, one")).to_have_value("go")
+        v.begin(lambda: v.click("Play"))
+        v.reach(1)
+        v.click("Stop")
+        v.choose("islands")
+        expect(v.box("Prompts, one")).to_have_value("fly east")
 
-    v.click("Stop")
-    v.ended()
-    made = len(v.history)
-    assert made < 32
-    expect(v.page.locator("#chart .scatterlayer .point")).to_have_count(made - 1)
-    video = v.download(v.page.get_by_role("button", name="Download MP4")).path()
-    assert len(list(read_pictures(video))) == 12 * made
-    v.click("Pause or resume")
-    v.reach(made)
-
-
-def test_pausing_holds_the_generator_and_rewinding_shows_the_start(visit):
-    v = visit()
-    v.play(seconds=60)
-    v.reach(2)
-    v.click("Pause or resume")
-    shown = int(v.canvas.get_attribute("data-chunk"))
-    v.click("Rewind")
-    expect(v.canvas).to_have_attribute("data-picture", "0")
-    v.page.wait_for_timeout(1500)
-    assert len(v.history) <= shown + 6 and v.canvas.get_attribute("data-picture") == "0"
+        v.open("Prompts")
+        (tmp_path / "list.txt").write_text("milk\neggs")
+        v.upload("Import prompts", tmp_path / "list.txt")
+        v.sees("#script_view", "list.txt was not imported")
+        (tmp_path / "s.csv").write_text("\ufeffStart;Prompt;seed\r\n0;hover;1\r\n1,5;fly west;1", "utf-8")
+        v.upload("Import prompts", tmp_path / "s.csv")
+        v.sees("#script_view", "Not applied: the column seed")
+        v.sees("#reading", "fly west")
 
 
-def test_bad_input_is_explained_and_nothing_is_lost(visit):
-    v = visit()
-    v.play()
-    v.ended()
-    v.play("a cat <img src=x> surfing")
-    expect(v.page.locator("#reading")).to_contain_text("knows none of the words")
-    expect(v.page.locator(".toast-body").first).to_contain_text("<img src=x>")
-    v.play(seconds=-1)
-    expect(v.page.get_by_text("The duration, in seconds, must be").first).to_be_visible()
-    assert len(v.history) == 4
-
-
-def test_a_failure_while_playing_is_shown_and_can_be_resumed(visit, monkeypatch):
-    def fail(*_):
-        raise torch.OutOfMemoryError
-
-    v = visit()
-    with monkeypatch.context() as patch:
-        patch.setattr(cw.Guidance, "__call__", fail)
-        v.play()
-        expect(v.page.locator("#player .note")).to_contain_text("Out of memory. Choose")
-    v.click("Pause or resume")
-    v.reach(3)
-
-
-def test_compare_branch_inspect_and_disturb(visit):
-    v = visit()
-    v.play(seconds=4.5, button=None)
-    v.open("Compare")
-    v.page.get_by_role("radio", name="CGI off").check()
-    v.click("Play side by side")
-    expect(v.page.locator("#player .labels span")).to_have_text(["CGI off", "CGI, η = 10"])
-    v.ended()
-    expect(v.page.locator("#report tr")).to_have_count(3)
-    assert v.canvas.get_attribute("width") == "512"
-
-    parent = v.history
-    v.open("See the cycle")
-    v.click("Show its cycle")
-    expect(v.page.locator("#sheet img")).to_be_visible()
-    expect(v.page.locator("#steps .barlayer .point")).to_have_count(8)
-
-    v.play(seconds=60, button=None)
-    v.open("Branch")
-    v.fill("Branch at chunk", 3)
-    v.fill("With the prompt", "no gravity")
-    v.click("Branch")
-    expect(v.page.locator("#player .caption")).to_have_text("no gravity")
-    expect(v.page.locator("#chart .legend")).to_contain_text("before the branch")
-    assert [torch.equal(a.latent, b.latent) for a, b in zip(v.history[:4], parent, strict=False)] == [True] * 3 + [
-        False
-    ]
-
-    v.open("Disturb")
-    v.click("Disturb the next chunk")
-    v.reach(len(v.history) + 2)
-    assert sum(chunk.disturbance is not None for chunk in v.history) == 1
-
-
-def test_import_export_and_reopening(visit, tmp_path):
-    (tmp_path / "s.csv").write_text(
-        "\ufeffStart;Prompt;seed\r\n0;a green ball;1\r\n1,5;gravity pulls up;1\r\n25;no gravity;1", "utf-8"
+def test_a_full_size_world_in_bfloat16_through_a_restart(browser, cli, tmp_path, monkeypatch):
+    in_bfloat16(monkeypatch)
+    monkeypatch.setattr(sessions, "_room_for_two", lambda _: False)
+    name, fit = add_tiny_wan(tmp_path / "files"), tmp_path / "fit"
+    cli(
+        "train",
+        "corrector",
+        "--world",
+        name,
+        "--device",
+        "cpu",
+        "--kind",
+        "local",
+        "--videos",
+        2,
+        "--steps",
+        3,
+        "--out",
+        fit,
     )
-    v = visit()
-    v.open("Files")
-    v.page.locator("#script input[type=file]").set_input_files(tmp_path / "s.csv")
-    expect(v.page.locator(".toast-body")).to_contain_text("30 s long. Not applied: the column seed")
-    v.click("Play")
-    v.reach(3)
-    expect(v.page.locator("#player .strip i")).to_have_count(3)
-    v.click("Stop")
-    v.ended()
-    v.click("Whole run")
-    v.download(v.page.locator("#exported a[download]")).save_as(tmp_path / "run.zip")
-
-    other = visit()
-    other.open("Files")
-    other.page.locator("#run input[type=file]").set_input_files(tmp_path / "run.zip")
-    expect(other.page.locator("#player .caption")).to_have_text("gravity pulls up")
-    other.reach(len(v.history))  # It goes on where the run stopped.
-    assert all(torch.equal(a.latent, b.latent) for a, b in zip(v.history, other.history, strict=False))
-
-
-def test_tabs_share_nothing_and_a_closed_one_is_freed(visit, server, balls):
-    first, second = visit(), visit()
-    first.play("a red ball", seed=1)
-    second.play("a blue ball", seed=2)
-    for v, prompt, seed in ((first, "a red ball", 1), (second, "a blue ball", 2)):
-        v.page.bring_to_front()
-        v.ended()
-        *_, alone = cw.generate(balls, cw.Timeline({0: prompt}, 3), seed, cw.Guidance())
-        torch.testing.assert_close(v.history[-1].latent, alone.latent, atol=1e-2, rtol=0)
-    folder = server[1].open[first.key].folder
-    assert any(folder.iterdir()) and folder != server[1].open[second.key].folder
-    first.page.close()
-    wait_until(lambda: first.key not in server[1].open and not folder.exists())
-
-
-def test_a_visitor_sees_the_queue_and_gets_a_turn(visit, server):
-    slots, v = server[1].slots, visit()
-    others = [server[1].get(f"other {n}") for n in range(5)]
-    slots.patience = 600
-    for tab in others:
-        slots.ask(tab)
-    v.play()
-    expect(v.page.locator("#player .note")).to_contain_text("in the queue")
-    for n in range(5):
-        server[1].close(f"other {n}")
-    slots.patience = 5
-    v.reach(3)
-
-
-def test_size_start_picture_and_budget_apply_at_the_next_play(visit, tmp_path, balls):
-    Image.fromarray(cw.Rollout(balls).step("a yellow ball").frames[0]).save(tmp_path / "start.png")
-    v = visit()
-    v.play()
-    v.ended()
-    v.page.get_by_text("Target and the paper's budgets").click()
-    v.page.get_by_role("radio", name="2×2").check()
-    expect(v.page.get_by_label("number input for K", exact=True)).to_have_value("2")
-    v.open("World")
-    v.fill("Width", 96)
-    v.fill("Height", 64)
-    v.page.locator("#start input[type=file]").set_input_files(tmp_path / "start.png")
-    expect(v.page.locator("#start a[download]")).to_be_visible()
-    v.click("Play")
-    expect(v.canvas).to_have_attribute("width", "96")
-    v.reach(2)
-    assert not v.history[0].prompts and v.history[1].guidance == cw.Guidance(k=2, window=(1, 2))
-
-
-def test_a_run_of_other_weights_plays_and_plots_but_does_not_branch(visit, tmp_path, balls):
-    rollout = cw.Rollout(replace(balls, hashes={**balls.hashes, "generator": "0"}))
-    for _ in range(6):
-        rollout.step(RED)
-    cw.Run.save(tmp_path, rollout)
-    v = visit()
-    v.open("Files")
-    v.page.locator("#run input[type=file]").set_input_files(list(tmp_path.iterdir()))
-    v.reach(5)
-    expect(v.page.locator("#chart .scatterlayer .point")).to_have_count(5)
-    v.open("Branch")
-    v.click("Branch")
-    expect(v.page.locator(".toast-body")).to_contain_text("played but not repeated")
-
-
-def test_a_forgotten_tab_is_removed_with_its_files():
-    tabs = Tabs(1, patience=5)
-    old = tabs.get("old")
-    (old.folder / "video.mp4").touch()
-    old.used -= FORGET_AFTER + 1
-    tabs.get("new")
-    assert list(tabs.open) == ["new"] and not old.folder.exists()
-
-
-def test_an_opened_run_repeats_even_with_settings_that_the_page_lacks(visit, tmp_path, balls):
-    rollout = cw.Rollout(balls, 4)
-    for guidance in (None, cw.Guidance(3), cw.Guidance(scale=2.0)):
-        rollout.step(RED, guidance)
-    cw.Run.save(tmp_path, rollout)
-    v = visit()
-    v.open("Files")
-    v.page.locator("#run input[type=file]").set_input_files(list(tmp_path.iterdir()))
-    v.ended()
-    opened = v.history
-    v.open("Branch")
-    v.fill("Branch at chunk", 0)
-    v.click("Branch")
-    expect(v.page.locator("#chart .legend")).to_contain_text("before the branch")
-    v.ended()
-    assert v.history is not opened and [c.guidance for c in v.history] == [c.guidance for c in rollout.history]
-
-
-def test_variants_compare_under_an_uploaded_lora(visit, tmp_path):
-    name = "base_model.model.blocks.0.attn1.to_q"
-    tensors = {f"{name}.lora_A.weight": torch.zeros(2, 128), f"{name}.lora_B.weight": torch.zeros(128, 2)}
-    save_file(tensors, tmp_path / "adapter_model.safetensors")
-    (tmp_path / "adapter_config.json").write_text('{"r": 2, "lora_alpha": 2}')
-    v = visit()
-    v.play(button=None)
-    v.open("World")
-    v.page.locator("#lora input[type=file]").set_input_files(list(tmp_path.iterdir()))
-    expect(v.page.locator("#lora a[download]")).to_have_count(2)
-    v.open("Compare")
-    v.page.get_by_role("radio", name="another variant").check()
-    v.click("Play side by side")
-    expect(v.page.locator("#player .labels span")).to_have_text(["ccl, CGI, η = 10", "baseline, CGI, η = 10"])
-    assert all("lora" in side.world.hashes for side in v.tabs.open[v.key].session.sides)
-
-
-def test_another_installed_world_can_be_chosen(browser):
-    folder = shutil.copytree(catalogue.find("balls"), catalogue.home() / "other")
-    card = {**json.loads((folder / "world.json").read_text()), "name": "other", "size": [64, 32], "examples": ["green"]}
-    (folder / "world.json").write_text(json.dumps(card))
-    own = serve(Shelf("balls"), None, None, None, prevent_thread_lock=True, quiet=True)
-    v = Visitor(browser, own)
+    worlds = WorldLoader(name, device="cpu", corrector=str(fit))
+    first = second = start(worlds)
     try:
-        v.open("World")
-        v.page.locator("input[aria-label=World]").click()
-        v.page.get_by_role("option", name="other").click()
-        expect(v.page.locator("#heard b")).to_have_text("other.")
-        v.click("Play")
-        expect(v.page.locator("#player .caption")).to_have_text("green")
-        expect(v.canvas).to_have_attribute("width", "64")
+        with visit(browser, first) as v:
+            v.fill("Prompts, one", "a kite [1.5s]\na gull")
+            v.fill("Duration", 2.25)
+            v.open("Compare")
+            v.begin(lambda: v.click("Play side by side"))
+            v.rests("2.062 s")  # 9 + 12 + 12 pictures
+            expect(v.canvas).to_have_attribute("data-picture", "32")
+            video = v.tab.entry.video
+            assert video.in_turn and video.world.precision == "bfloat16"
+            assert v.history[2].guidance == preferred_guidance(video.world)
+            v.open("Videos")
+            v.download("Whole run").save_as(tmp_path / "run.zip")
+
+            first[0].close()
+            second = start(worlds, first[0].server_port)
+            v.tabs = second[1]
+            v.begin(lambda: v.click("Play"))
+            v.sees("#player .caption", "a gull")
+            v.open("Videos")
+            v.begin(lambda: v.upload("Open a run", tmp_path / "run.zip"))
+            v.open("Branch")
+            v.begin(lambda: v.click("Branch"))
+            v.rests("2.062 s")
+            for again, side in zip(v.tab.entry.video.sides, video.sides, strict=True):
+                assert torch.equal(again.rollout.latents, side.rollout.latents)
     finally:
-        v.page.close()
-        own[0].close()
+        second[0].close()

@@ -132,8 +132,7 @@ class Recorded(Side):
     @cached_property
     def _lengths(self) -> tuple[int, int]:
         """Pictures in the first chunk, which may be short, and in each later one."""
-        saved = sum(1 for _ in self.run.pictures())
-        each = round(self.history[1].start_seconds * self.fps) if len(self.history) > 1 else saved
+        saved, each = sum(1 for _ in self.run.pictures()), self.run.origin.chunk_pictures
         require(saved > each * (len(self.history) - 1), "This run's video is shorter than its record.")
         return saved % each or each, each
 

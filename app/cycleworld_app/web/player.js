@@ -43,7 +43,6 @@ function receive(message) {
   $(".note").textContent = video.note ?? "";
   $(".labels").replaceChildren(...video.labels.map((text) => make("span", { textContent: text, title: text })));
   $(".strip").replaceChildren(...video.segments.map(([count, title]) => make("i", { title, style: `flex: ${count}` })));
-  Object.assign(element.dataset, { video: video.id });
   ask();
 }
 
@@ -82,7 +81,7 @@ function draw(n) {
   if (canvas.width !== image.width || canvas.height !== height) Object.assign(canvas, { width: image.width, height });
   canvas.getContext("2d").drawImage(image, 0, (firstPicture(index) - n) * height);
   drawn = n;
-  Object.assign(canvas.dataset, { picture: n, chunk: index });
+  Object.assign(canvas.dataset, { video: video.id, picture: n, chunk: index });
   $(".caption").textContent = chunk.text;
   const seconds = (pictures) => (pictures / video.fps).toFixed(1);
   const clock = `${seconds(n && n + 1)} of ${seconds(firstPicture(video.length))} s · chunk ${index}`;

@@ -22,6 +22,7 @@ from cycleworld_core.io.notation import format_timeline, parse_timeline
 from cycleworld_core.io.run import FILES, LATENTS, RECORD, Run
 from cycleworld_core.io.scripts import read_script
 from cycleworld_core.io.text import read_text
+from cycleworld_core.models.world import World
 from cycleworld_core.playground.archive import unpack_runs
 from cycleworld_core.playground.export import export, gif_speed
 from cycleworld_core.playground.labels import acts
@@ -178,7 +179,7 @@ def _with_weights(tab: Tab, runs: Sequence[Run]) -> tuple[Video[Generated], Valu
     found = [tab.worlds.that_made(run.origin, tab.loras.get(run.origin.world)) for run in runs]
     (world, corrector), (left_world, left_corrector) = found[0], found[-1]
     run, left = runs[0], runs[-1]
-    chosen = form.defaults(tab.worlds, run.origin.world) | _settings_of(run) | {"rival": form.NO_RIVAL}
+    chosen = form.defaults(tab.worlds, run.origin.world) | _settings_of(run, world) | {"rival": form.NO_RIVAL}
     chosen["corrector"] = corrector or chosen["corrector"]
     if isinstance(guidance := run.chunks[-1].guidance, Guidance):
         chosen |= controls.guidance_values(world, guidance)
@@ -196,10 +197,10 @@ def _with_weights(tab: Tab, runs: Sequence[Run]) -> tuple[Video[Generated], Valu
     return session, chosen
 
 
-def _settings_of(run: Run) -> Values:
+def _settings_of(run: Run, world: World) -> Values:
     return {
         "cgi": isinstance(guidance := run.chunks[-1].guidance, Guidance) and acts(guidance),
-        "prompts": format_timeline(run.timeline),
+        "prompts": format_timeline(_as_read_then(run.timeline, world)),
         "seconds": run.timeline.seconds,
         "seed": run.seed,
         "variant": run.origin.variant,

@@ -41,7 +41,7 @@ def parsed(kind: type[T], data: object, where: object) -> T:
     from pydantic import ValidationError
 
     try:
-        return _validator(kind).validate_python(data)
+        return _validator(kind).validate_python(data)  # type: ignore[arg-type]
     except ValidationError as error:
         fault = error.errors()[0]
         field, problem = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")

@@ -118,6 +118,8 @@ def test_unused_settings_are_named(tmp_path):
         ("s.csv", "start,prompt\n0,a\n3,", "line 3: A prompt is empty"),
         ("s.csv", 'start,prompt\n0,"a\n3,b', "line 2: a quotation mark"),
         ("s.csv", 'start,prompt\n0,a\n"1,200",b', "line 3: 1,200 may have"),
+        ("s.csv", "start;prompt\n0;a\n1.200;b", "line 3: 1.200 may have"),
+        ("s.tsv", "start\tprompt\n0\ta\n1,200\tb", "line 3: 1,200 may have"),
         ("s.csv", "time,prompt\n0,a", "line 1: The header"),
         ("s.csv", "start,prompt\n2,a", "must start at 0"),
         ("s.jsonl", '{"prompts": ["a"]}\n{"prompts": [', "s.jsonl, line 2"),

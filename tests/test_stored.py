@@ -21,7 +21,7 @@ def latents(chunks):
 
 
 def same(chunks, run):
-    """The stored runs were made on one kind of CPU, and others round differently."""
+    """Another CPU rounds differently, and so do the gradients of another release."""
     torch.testing.assert_close(latents(chunks), run.latents, atol=2e-4, rtol=0)
 
 

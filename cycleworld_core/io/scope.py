@@ -30,12 +30,12 @@ def read_scope(data: Mapping[str, Any]) -> tuple[Timeline, bool, set[str]]:
 def _read(data: Mapping[str, Any]) -> tuple[Timeline, bool, set[str]]:
     is_workflow = data.get("format") == "scope-workflow"
     start, end, steps, method = _WORKFLOW if is_workflow else _TIMELINE
-    entries = (data.get("timeline") or {}).get("entries") if is_workflow else data["prompts"]
+    entries = (data.get("timeline") or {}).get("entries", []) if is_workflow else data["prompts"]
     not_applied = {name for name in _SETTINGS if data.get(name)}
-    if "slerp" in (data.get("interpolation_method"), *(entry.get(method) for entry in entries or ())):
+    if "slerp" in (data.get("interpolation_method"), *(entry.get(method) for entry in entries)):
         not_applied.add("slerp (blends and fades are linear)")
 
-    spoken = sorted((entry for entry in entries or () if _said(entry)), key=lambda entry: entry[start])
+    spoken = sorted((entry for entry in entries if _said(entry)), key=lambda entry: entry[start])
     if not spoken:
         require(is_workflow and _said(data), "This file of Scope's holds no prompts.")
         return Timeline({0: blend_from_json(_said(data))}), False, not_applied

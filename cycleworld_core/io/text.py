@@ -18,7 +18,7 @@ NOT_TEXT = {
     ".rtf": "rich text (RTF). Save it as plain text.",
     ".pdf": "a PDF. Copy its text into a plain text file.",
 }
-GROUPED = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+GROUPED = re.compile(r"-?[1-9]\d{0,2}([,.])\d{3}")
 
 
 def read_text(path: Path) -> str:
@@ -61,16 +61,25 @@ def read_rows(path: Path) -> list[tuple[int, list[str]]]:
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            for cell in filter(GROUPED.fullmatch, cells if separator == "," else ()):
-                raise Refusal(
-                    f"{path}, line {line}: {cell} may have a decimal or a thousands comma. Use a point, or none."
-                )
+            with located(path, line):
+                for cell in cells:
+                    _require_unambiguous(cell, separator)
             if any(cells):
                 rows.append((line, cells))
             line = reader.line_num + 1
     except csv.Error as error:
         raise Refusal(f"{path}, line {line}: a quotation mark is out of place or never closed.") from error
     return rows
+
+
+def _require_unambiguous(cell: str, separator: str) -> None:
+    """Where semicolons separate cells, a point may group thousands. Elsewhere a comma may."""
+    grouping, decimal = (".", "comma") if separator == ";" else (",", "point")
+    grouped = GROUPED.fullmatch(cell)
+    require(
+        not grouped or grouped[1] != grouping,
+        f"{cell} may have a decimal or a thousands mark. Use a decimal {decimal}, or no mark.",
+    )
 
 
 def number(cell: str, name: str) -> float:

@@ -1,6 +1,7 @@
 """What every codec offers. Pictures are [batch, pictures, 3, height, width] in [0, 1]."""
 
 from abc import ABC, abstractmethod
+from numbers import Real
 from typing import Any
 
 import torch
@@ -49,10 +50,15 @@ class Codec(nn.Module, ABC):
     def checked(self, size: Size, native: Size) -> Size:
         step = self.size_step
         require(step or tuple(size) == native, f"This world makes one size only, {native[0]}x{native[1]}.")
-        require(
-            not step or (len(size) == 2 and all(side in range(16, MAX_SIDE + 1, step) for side in size)),
-            f"Width and height must be multiples of {step} from 16 to {MAX_SIDE}, not {size}.",
-        )
+        whole = len(size) == 2 and all(isinstance(side, Real) and abs(side) < 10**9 for side in size)
+        require(whole, f"A size is a width and a height in pixels, not {size}.")
+        if step:
+            nearest = [min(max(16, round(side / step) * step), MAX_SIDE) for side in size]
+            require(
+                list(size) == nearest,
+                f"Width and height must be multiples of {step} from 16 to {MAX_SIDE}, not {size[0]}x{size[1]}. "
+                f"The nearest size is {nearest[0]}x{nearest[1]}.",
+            )
         return int(size[0]), int(size[1])
 
     def coordinates(self, size: Size) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ import torch
 
 from cycleworld_core import registry
 from cycleworld_core.domain import Domain
-from cycleworld_core.errors import Refusal
+from cycleworld_core.errors import Refusal, require_number
 from cycleworld_core.models.actions import ActionSpace
 from cycleworld_core.models.codec import Codec, Size, VideoCodec
 from cycleworld_core.models.corrector import Corrector
@@ -39,6 +39,11 @@ class Card:
     precision: Literal["float32", "bfloat16"] = "float32"
     """Of its networks on a GPU. A CPU always takes float32."""
     actions: ActionSpace | None = None
+
+    def __post_init__(self) -> None:
+        require_number("fps", self.fps, 0.001, 10**6)
+        for side in self.size:
+            require_number("Each side of the size", side, 1, 10**6, whole=True)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

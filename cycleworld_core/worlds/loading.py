@@ -56,7 +56,7 @@ def load_world(
     card = adjusted(read_card(folder), steps, context)
     place = choose_device(device, card.needs_gpu)
     dtype = choose_dtype(place, card.precision)
-    variants = data.get("variants") or {"baseline": "generator"}
+    variants = parsed(dict[str, str], data.get("variants") or {"baseline": "generator"}, folder / catalogue.CARD)
     variant = variant or next(iter(variants))
     require(variant in variants, f"The world {card.name} has no variant {variant!r}. It has: {', '.join(variants)}.")
     require(decoder in ("fast", "full"), f"decoder must be 'fast' or 'full', not {decoder!r}.")
@@ -102,7 +102,7 @@ def _locate(source: str | Path, device: str | torch.device | None) -> Path:
         return folder
     if source in catalogue.PUBLISHED:
         choose_device(device, needs_gpu=True)
-        return published.add_world(str(source))
+        return published.obtain(str(source))
     if catalogue.is_hub_id(source):
         choose_device(device, read_json(hub.download(str(source), catalogue.CARD)).get("needs_gpu", False))
         return hub.snapshot(str(source), ["*.json", "*.safetensors"])

@@ -31,7 +31,7 @@ CARD = Card(
     "Apache-2.0",
     "A flight over a small planet, whose whole map is in view",
     (384, 384),
-    sampler=SMALL_SAMPLER,
+    sampler=replace(SMALL_SAMPLER, opening_timesteps=(1000.0,)),
     examples=("fly east over islands", "fly north", "fly west", "fly south"),
     space="islands",
     domain="islands",
@@ -60,7 +60,9 @@ class IslandsRecipe:
         with open_folder(out, "a world of islands", self.compute) as folder:
             clips, world = FlightClips(folder.job.device), self.untrained(folder)
             self.ccl.check(world, clips, has_teacher=False, has_corrector=True)
-            local = folder.stage("local", train_local, LocalNetwork(LOCAL), self.local, source=clips)
+            local = folder.stage(
+                "local", train_local, LocalNetwork(LOCAL), self.local, source=replace(clips, detail=0.3)
+            )
             g = folder.stage("generator", train_denoiser, world.generator, self.generator, source=clips)
             world = replace(world, generator=g, corrector=LocalCorrector(local))
             folder.sample("generator", world)

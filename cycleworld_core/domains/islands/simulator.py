@@ -63,6 +63,12 @@ def smoothed(fields: Tensor) -> Tensor:
     return torch.fft.irfft2(torch.fft.rfft2(fields) * (torch.hypot(*frequencies(fields.device)) <= FINEST))
 
 
+def movable(fields: Tensor) -> Tensor:
+    """Without the waves that alternate from cell to cell, which the grid cannot shift by part of a cell."""
+    east, south = frequencies(fields.device)
+    return torch.fft.irfft2(torch.fft.rfft2(fields) * (torch.maximum(east, south.abs()) < SIDE / 2))
+
+
 def flight(headings: Tensor) -> Tensor:
     """The camera's position in each picture [maps, pictures, 2], from each chunk's heading [maps, chunks, 2]."""
     return (headings * (SPEED / FPS)).repeat_interleave(CHUNK, 1).cumsum(1)

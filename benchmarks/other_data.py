@@ -20,10 +20,11 @@ from tqdm.auto import trange
 from cycleworld_app.cli import main
 
 CLIPS = ("bigbuckbunny.mp4", "bikes.mp4", "carphone_pristine.mp4")  # The fourth is a distorted copy of the third.
-SMALL = "--network.dim 64 --network.num-heads 2 --network.ffn-dim 192 --network.num-layers 3 --generator.batch 64"
+SMALL = "--network.dim 64 --network.num-heads 2 --network.ffn-dim 192 --network.num-layers 3 "
+SMALL += "--generator.pure-noise-share 0.7 --compute.precision float32"
 OPTIONS = {
-    "acrobot": f"{SMALL} --generator.steps 4000 --generator.context-noise 0 --generator.pure-noise-share 0.7 "
-    "--corrector.steps 8000 --tuning.seconds 15",
+    "acrobot": f"{SMALL} --generator.steps 5500 --generator.batch 256 --generator.context-noise 0 "
+    "--corrector.steps 14000 --corrector.unrolled 0 --tuning.seconds 15",
     "pendulum": "",
     "footage": "--size 96x64 --fps 25 --held-out 0.5",
 }
@@ -45,7 +46,9 @@ def acrobot(path: Path) -> None:
     """The six numbers that it observes. An episode goes on after the goal is reached."""
     import gymnasium
 
-    record(gymnasium.make("Acrobot-v1"), 1500, lambda rng, steps: rng.integers(3, size=steps), lambda state: state, path)
+    record(
+        gymnasium.make("Acrobot-v1"), 1500, lambda rng, steps: rng.integers(3, size=steps), lambda state: state, path
+    )
 
 
 def pendulum(path: Path) -> None:

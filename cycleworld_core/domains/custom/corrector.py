@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from cycleworld_core.training.data.clips import Source
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner, Optimiser
 from cycleworld_core.training.loop import fit_one
-from cycleworld_core.training.settings import Range
+from cycleworld_core.training.settings import Range, Share
 from cycleworld_core.training.stages.local import LocalFitting
 
 
@@ -23,6 +24,8 @@ class StepFitting(LocalFitting):
     optimiser: Optimiser = Optimiser(weight_decay=0.01, decay=0.95)
     width: Annotated[int, Range(1, 4096)] = 96
     depth: Annotated[int, Range(1, 64)] = 3
+    unrolled: Share = 0.3
+    """The last share of the steps, in which it learns from whole chunks, and so from its own outputs."""
     together: Literal[1, 2, 4] | None = None
     """Pictures or states that step back as one. It takes 2 to show a speed. By default 2 pictures, or 1 state."""
 
@@ -43,19 +46,30 @@ class StepFitting(LocalFitting):
 
 
 def train_steps(job: Job, start: LocalNetwork, source: Source, config: StepFitting) -> LocalNetwork:
-    """Fit single steps, in float32. D takes up to 78 steps to learn from the 12 that a chunk has."""
+    """Fit single steps first, since D takes up to 78 steps to learn from the 12 that a chunk has.
+
+    The loss is the absolute error, so that a number that cannot be known does not drown those that can.
+    """
     network = job.trainee(start)
 
-    def loss(step: int) -> Tensor:
+    def noised(x: Tensor) -> Tensor:
+        return x + config.noise * torch.rand_like(x[:, :1, :1, :1, :1]) * torch.randn_like(x) if config.noise else x
+
+    def single_steps(step: int) -> Tensor:
         clips = source.clips(step, config.batch, 1).to(job.device)
         pictures = rearrange(clips.latents, "b 1 f (p c) h w -> b (f p) c h w", p=start.config.pictures)
         conditions = network.conditions(clips.text[:, 0], pictures.shape[1])[:, 1:].flatten(0, 1)
         before, after = (x.flatten(0, 1)[:, None] for x in (pictures[:, :-1], pictures[:, 1:]))
-        if config.noise:
-            after = after + config.noise * torch.rand_like(after[:, :, :1, :1, :1]) * torch.randn_like(after)
-        error = (network.step(after, conditions) - before).square().flatten(1).mean(1)
-        return (error + 1e-12).sqrt().mean()  # The root keeps its gradient as the error falls.
+        return F.l1_loss(network.step(noised(after), conditions), before)
 
-    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
+    def whole_chunks(step: int) -> Tensor:
+        clips = source.clips(step, config.batch, 2).to(job.device)
+        previous, x = clips.latents.unbind(1)
+        return F.l1_loss(network(noised(x), clips.text[:, 1]), network.last_picture(previous))
+
+    def loss(step: int) -> Tensor:
+        return single_steps(step) if step < (1 - config.unrolled) * config.steps else whole_chunks(step)
+
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):  # It is trained in float32.
         fit_one(job, config.steps, Learner(network, config.optimiser), loss)
     return job.result(network, start)

@@ -1,7 +1,6 @@
 """Run folders: a video, its latents, and all that is needed to repeat it."""
 
 import base64
-import csv
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +22,7 @@ from cycleworld_core.io.files import read_json, replacing
 from cycleworld_core.io.growing import read_grown
 from cycleworld_core.io.recording import FILES, FORMAT, LATENTS, RECORD, STATES, VIDEO, frames_file, recording
 from cycleworld_core.io.records import Contents, Origin, UnsavedGuide, require_recordable
-from cycleworld_core.io.text import as_text_cell, located
+from cycleworld_core.io.text import located
 from cycleworld_core.io.video import read_pictures
 from cycleworld_core.models.world import World
 from cycleworld_core.sampling.chunk import Chunk
@@ -185,13 +184,3 @@ def _require_same_weights(origin: Origin, world: World) -> None:
         f"This run was made with another {' and '.join(other)}, so it can be played but not repeated. "
         f"It needs {made_with}, with the weights of that time.",
     )
-
-
-def write_discrepancies(path: Path, sides: Sequence[Sequence[Chunk]]) -> None:
-    with path.open("w", encoding="utf-8-sig", newline="") as file:
-        table = csv.writer(file)
-        table.writerow(["side", "chunk", "start_seconds", "discrepancy", "eta", "compute_seconds", "prompt"])
-        for side, chunks in enumerate(sides, 1):
-            for c in chunks:
-                eta, cost = getattr(c.guidance, "eta", None), round(c.compute_seconds, 5)
-                table.writerow([side, c.index, c.start_seconds, c.discrepancy, eta, cost, as_text_cell(c.text)])

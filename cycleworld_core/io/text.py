@@ -18,6 +18,7 @@ NOT_TEXT = {
     ".rtf": "rich text (RTF). Save it as plain text.",
     ".pdf": "a PDF. Copy its text into a plain text file.",
 }
+DECIMAL = re.compile(r"-?\d+([,.])\d+")
 GROUPED = re.compile(r"-?[1-9]\d{0,2}([,.])\d{3}")
 
 
@@ -61,25 +62,29 @@ def read_rows(path: Path) -> list[tuple[int, list[str]]]:
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            with located(path, line):
-                for cell in cells:
-                    _require_unambiguous(cell, separator)
             if any(cells):
                 rows.append((line, cells))
             line = reader.line_num + 1
     except csv.Error as error:
         raise Refusal(f"{path}, line {line}: a quotation mark is out of place or never closed.") from error
+    _require_one_decimal_mark(path, rows, separator)
     return rows
 
 
-def _require_unambiguous(cell: str, separator: str) -> None:
-    """Where semicolons separate cells, a point may group thousands. Elsewhere a comma may."""
-    grouping, decimal = (".", "comma") if separator == ";" else (",", "point")
-    grouped = GROUPED.fullmatch(cell)
-    require(
-        not grouped or grouped[1] != grouping,
-        f"{cell} may have a decimal or a thousands mark. Use a decimal {decimal}, or no mark.",
-    )
+def _require_one_decimal_mark(path: Path, rows: list[tuple[int, list[str]]], separator: str) -> None:
+    """Where the decimal mark is a point, 1,200 may be a thousand and more. Where it is a comma, 1.200 may."""
+    marks = {match[1] for _, cells in rows for cell in cells if (match := DECIMAL.fullmatch(cell))}
+    if separator == ",":
+        doubtful = {","}
+    else:
+        doubtful = marks if len(marks) == 2 else set()
+    for line, cells in rows:
+        for match in map(GROUPED.fullmatch, cells):
+            if match and match[1] in doubtful:
+                raise Refusal(
+                    f"{path}, line {line}: {match[0]} may have a decimal or a thousands mark. "
+                    "Use no thousands marks, and a point for all decimals."
+                )
 
 
 def number(cell: str, name: str) -> float:

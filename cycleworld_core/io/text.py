@@ -74,10 +74,9 @@ def read_rows(path: Path) -> list[tuple[int, list[str]]]:
 def _require_one_decimal_mark(path: Path, rows: list[tuple[int, list[str]]], separator: str) -> None:
     """Where the decimal mark is a point, 1,200 may be a thousand and more. Where it is a comma, 1.200 may."""
     marks = {match[1] for _, cells in rows for cell in cells if (match := DECIMAL.fullmatch(cell))}
+    doubtful = marks if len(marks) == 2 else set()
     if separator == ",":
         doubtful = {","}
-    else:
-        doubtful = marks if len(marks) == 2 else set()
     for line, cells in rows:
         for match in map(GROUPED.fullmatch, cells):
             if match and match[1] in doubtful:

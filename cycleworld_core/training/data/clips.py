@@ -14,6 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 class Clips:
     latents: Tensor  # [batch, chunks, chunk_frames, channels, height, width]
     text: Tensor  # [batch, chunks, length, text_dim]: the prompt that each chunk was made with
+    noise: Tensor | None = None
+    """Like `latents`: white noise of which an opening is a known function. It is then learned as one jump from it."""
 
     def flipped(self) -> "Clips":
         """The latent frames in reverse order."""
@@ -22,7 +24,7 @@ class Clips:
     def to(self, device: str) -> "Clips":
         """A copy to a GPU does not wait for the work that is queued there."""
         queued = device.startswith("cuda")
-        return Clips(self.latents.to(device, non_blocking=queued), self.text.to(device, non_blocking=queued))
+        return Clips(*(x.to(device, non_blocking=queued) for x in vars(self).values() if x is not None))
 
 
 class Source(Protocol):

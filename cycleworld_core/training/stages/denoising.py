@@ -11,7 +11,7 @@ from torch import Tensor
 from cycleworld_core.errors import require
 from cycleworld_core.models.schedule import shifted
 from cycleworld_core.models.transformer import CausalWan
-from cycleworld_core.training.data.clips import Source
+from cycleworld_core.training.data.clips import Clips, Source
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner, Optimiser
 from cycleworld_core.training.loop import fit_one
@@ -106,6 +106,13 @@ def pair_loss(
         with job.autocast():
             return loss_of(model, context, noised(clean, sigma), sigma, text, clean, config.huber)
 
+    def opening_term(first: Clips) -> Tensor:
+        clean, text = first.latents[:, 0], first.text[:, 0]
+        if first.noise is None:
+            return term(None, clean, text, for_openings)
+        with job.autocast():
+            return loss_of(model, None, first.noise[:, 0], clean.new_ones(len(clean)), text, clean, config.huber)
+
     def loss(step: int) -> Tensor:
         clips = source.clips(step, config.batch, 2).to(job.device)
         if reverse:  # R is given the prompt of the chunk that it predicts, as G is.
@@ -114,7 +121,7 @@ def pair_loss(
         if config.openings:
             first = source.openings(step, config.openings).to(job.device)
             weight = config.opening_weight * config.openings / config.batch
-            total = total + weight * term(None, first.latents[:, 0], first.text[:, 0], for_openings)
+            total = total + weight * opening_term(first)
         return total
 
     return loss

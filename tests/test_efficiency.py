@@ -19,7 +19,8 @@ from cycleworld_core.worlds.acceleration import accelerate, compile_blocks, netw
 from cycleworld_core.worlds.blank import TOKENS
 from support import SMALL, close, random_world
 
-BUDGETS = {"unguided": (140, 9), "local": (143, 9), "fast": (170, 9), "paper": (840, 48), "paper-24gb": (1100, 16)}
+# TFLOP and GiB. `local` does all that `unguided` does, so it stands for both.
+BUDGETS = {"local": (140, 9), "fast": (170, 9), "paper": (840, 48), "paper-24gb": (1100, 16)}
 
 
 def test_the_counter_agrees_with_the_closed_form():

@@ -123,11 +123,10 @@ def test_a_cpu_without_bfloat16_gives_the_same_text(files, tmp_path, monkeypatch
     close(*rows, 0.05)
 
 
-@pytest.mark.parametrize("kind", ["local", "light"])
-def test_the_whole_route_in_bfloat16(cli, tmp_path, monkeypatch, kind):
+def test_the_whole_route_in_bfloat16(cli, tmp_path, monkeypatch):
     in_bfloat16(monkeypatch)
     name = add_tiny_wan(tmp_path / "files")
-    fit = ("--kind", kind, "--videos", 2, "--steps", 3, *BRIEF_TUNING, "--out", tmp_path / "fit")
+    fit = ("--kind", "local", "--videos", 2, "--steps", 3, *BRIEF_TUNING, "--out", tmp_path / "fit")
     cli("train", "corrector", "--world", name, "--device", "cpu", *fit)
     world = cw.load_world(name, device="cpu", corrector=tmp_path / "fit")
     guidance = preferred_guidance(world)

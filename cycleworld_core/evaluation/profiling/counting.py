@@ -16,6 +16,8 @@ from tqdm.auto import tqdm
 from cycleworld_core.evaluation.profiling.modes import MODES
 from cycleworld_core.models.rotary import cached_rotation
 from cycleworld_core.models.transformer import TransformerConfig
+from cycleworld_core.sampling.chunk import Chunk
+from cycleworld_core.sampling.prompts import as_rows
 from cycleworld_core.sampling.rollout import Rollout
 from cycleworld_core.worlds.acceleration import GIB
 from cycleworld_core.worlds.published import card_like
@@ -87,8 +89,9 @@ def count_mode(name: str, config: TransformerConfig = TransformerConfig()) -> di
     with faked() as memory, torch.no_grad():
         world = mode.world("longlive", torch.device("cpu"), torch.bfloat16, config)
         first, second = world.card.examples
-        rollout, chunk = Rollout(world), Rollout(world).denoise(first, last_step=1)
-        for index in range(5):
+        rollout, sampler = Rollout(world), world.card.sampler
+        chunk = Chunk(0, 0.0, torch.empty(1, *world.chunk_shape), as_rows(first, 1))
+        for index in range(sampler.context_frames // sampler.chunk_frames):
             rollout.prepare(first)
             rollout.commit(replace(chunk, index=index))
         rollout.reverse(chunk.prompts)  # Text is read once per prompt, not per chunk.

@@ -3,6 +3,7 @@
 import base64
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from html import escape
 from pathlib import Path
 from tempfile import mkdtemp
@@ -29,6 +30,7 @@ from cycleworld_core.playground.labels import acts
 from cycleworld_core.playground.session import Session
 from cycleworld_core.playground.sides import Generated, Recorded
 from cycleworld_core.playground.video import Video
+from cycleworld_core.sampling.timeline import Segment, Timeline
 
 SCRIPT_PARTS = ("script_view", "script_lines", "script_video")
 TABLES = (".json", ".jsonl", ".csv", ".tsv")
@@ -207,3 +209,20 @@ def _settings_of(run: Run, world: World) -> Values:
         "width": run.origin.size[0],
         "height": run.origin.size[1],
     }
+
+
+def _as_read_then(timeline: Timeline, world: World) -> Timeline:
+    """A saved prompt that would be read otherwise today gives way to the reading that it had."""
+    encoder = world.text_encoder
+
+    def words(text: str, opening: bool) -> str:
+        with suppress(Refusal):
+            if encoder.read(str(text), opening).text == encoder.read(encoder.recall(text), opening).text:
+                return text
+        return encoder.recall(text)
+
+    segments = [
+        Segment(s.start, {words(text, s.start == 0): weight for text, weight in s.prompts.items()}, s.transition)
+        for s in timeline.segments
+    ]
+    return Timeline(segments, timeline.seconds)

@@ -151,11 +151,11 @@ def test_a_folder_gives_its_clips_and_captions_and_names_the_rest(tmp_path, layo
     clip(tmp_path / "data" / "short.mp4", [0] * 8)
     (tmp_path / "data" / "videos").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "elsewhere" / "loop").symlink_to(tmp_path / "data")
-    for name, text in {**LAYOUTS[layout], "notes.pdf": ""}.items():
+    for name, text in {**LAYOUTS[layout], "training.json": "{}"}.items():
         (tmp_path / "data" / name).write_text(text)
     data = read_dataset(tmp_path / "data")
     assert [(episode.caption, episode.count()) for episode in data.episodes] == [("calm, sea", 32)]
-    assert len(data.found.notes) == 2 and "notes.pdf" in data.found.notes[0] and "short.mp4" in data.found.notes[1]
+    assert len(data.found.notes) == 2 and "training.json" in data.found.notes[0] and "short.mp4" in data.found.notes[1]
 
 
 def test_a_clip_with_actions_keeps_its_own_pictures(tmp_path):

@@ -16,7 +16,6 @@ from cycleworld_core.io.pictures import Shown, readable, shown
 from cycleworld_core.models.codec import Size
 
 Frames = NDArray[np.uint8]
-GIF_PICTURES, GIF_SIDE = 2000, 480
 _BT601 = 6
 
 
@@ -49,19 +48,6 @@ def write_video(path: Path, chunks: Iterable[Frames], size: Size, fps: float) ->
     with closing(VideoWriter(path, size, fps)) as writer:
         for frames in chunks:
             writer.write(frames)
-
-
-def write_gif(path: Path, pictures: Iterable[Frames], fps: float) -> None:
-    """The first GIF_PICTURES pictures, at most GIF_SIDE pixels wide."""
-
-    def small(picture: Frames) -> Image.Image:
-        image = Image.fromarray(picture)
-        image.thumbnail((GIF_SIDE, GIF_SIDE))
-        return image.quantize(method=Image.Quantize.FASTOCTREE)
-
-    first, *rest = map(small, islice(pictures, GIF_PICTURES))
-    ticks = np.round(np.arange(len(rest) + 2) * 100 / fps)  # A GIF counts in hundredths of a second.
-    first.save(path, save_all=True, append_images=rest, duration=(10 * np.diff(ticks)).tolist(), loop=0)
 
 
 def read_pictures(

@@ -13,12 +13,12 @@ from cycleworld_core.domains.custom import captions
 from cycleworld_core.domains.custom.episodes import Episode, Found, fit_all
 from cycleworld_core.errors import Refusal, require
 from cycleworld_core.io import states
+from cycleworld_core.io.files import read_json
 from cycleworld_core.io.pictures import is_clip
 from cycleworld_core.io.states import Columns, Recording
 from cycleworld_core.io.video import picture_rate, read_pictures
 from cycleworld_core.models.codec import Size
-
-TRAINING_MARKER = "training.json"
+from cycleworld_core.training.folder import MARKER
 
 
 def read_folder(path: Path, columns: Columns, fps: float, header: Columns = Columns()) -> Found:
@@ -51,13 +51,21 @@ def list_files(folder: Path) -> list[Path]:
         raise Refusal(f"Cannot read {error.filename}: {error.strerror}.")
 
     for place, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := Path(place).resolve()) in seen or TRAINING_MARKER in names:
+        if (real := Path(place).resolve()) in seen or _is_training_folder(real):
             folders.clear()
             continue
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         files += [Path(place, name) for name in names if not name.startswith(".")]
     return sorted(files)
+
+
+def _is_training_folder(folder: Path) -> bool:
+    """A data set may have a file of the marker's name too."""
+    try:
+        return (folder / MARKER).is_file() and read_json(folder / MARKER).keys() >= {"format", "making"}
+    except Refusal:
+        return False
 
 
 def _actions_beside(source: Path, is_video: bool) -> Path | None:

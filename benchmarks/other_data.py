@@ -20,13 +20,14 @@ from tqdm.auto import trange
 from cycleworld_app.cli import main
 
 CLIPS = ("bigbuckbunny.mp4", "bikes.mp4", "carphone_pristine.mp4")  # The fourth is a distorted copy of the third.
-SMALL = "--network.dim 64 --network.num-heads 2 --network.ffn-dim 192 --network.num-layers 3 "
-SMALL += "--generator.pure-noise-share 0.7 --compute.precision float32"
+SMALL = """--network.dim 64 --network.num-heads 2 --network.ffn-dim 192 --network.num-layers 3
+    --generator.pure-noise-share 0.7 --compute.precision float32"""
 OPTIONS = {
-    "acrobot": f"{SMALL} --generator.steps 5500 --generator.batch 256 --generator.context-noise 0 "
-    "--corrector.steps 14000 --corrector.unrolled 0 --tuning.seconds 15",
-    "pendulum": f"{SMALL} --codec whole:10 --fps 20 --generator.steps 5000 --generator.batch 64 --corrector.steps 10000 "
-    "--corrector.batch 64 --corrector.together 4 --corrector.noise 0.1 --corrector.unrolled 0.7",
+    "acrobot": f"""{SMALL} --generator.steps 5500 --generator.batch 256 --generator.context-noise 0
+        --corrector.steps 14000 --corrector.unrolled 0 --tuning.seconds 15""",
+    "pendulum": f"""{SMALL} --codec whole:10 --fps 20 --generator.steps 5000 --generator.batch 64
+        --corrector.steps 10000 --corrector.batch 64 --corrector.together 4 --corrector.noise 0.1
+        --corrector.unrolled 0.7""",
     "footage": "--size 96x64 --fps 25 --held-out 0.5",
 }
 

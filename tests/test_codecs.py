@@ -6,9 +6,11 @@ import pytest
 import torch
 from diffusers import AutoencoderKL
 
+import cycleworld_core as cw
 from cycleworld_core.domains.custom.codecs import encoded, psnr, unfitted_codec
 from cycleworld_core.domains.custom.datasets import read_dataset
 from cycleworld_core.errors import Refusal
+from cycleworld_core.evaluation.trials import TEST_SEEDS, Protocol, true_chunks
 from cycleworld_core.models.codec import Codec
 from cycleworld_core.models.plain_codecs import PatchCodec, PatchCodecConfig, PictureCodec, PictureCodecConfig
 from cycleworld_core.models.taehv import Taehv, TaehvConfig
@@ -105,3 +107,17 @@ def test_a_diffusers_vae_is_chosen_by_its_folder_and_codes_as_diffusers_does(tmp
 
 def test_an_error_of_one_level_is_48_db():
     assert psnr([(np.zeros(9, np.uint8), np.ones(9, np.uint8))]) == pytest.approx(48.13, abs=0.01)
+
+
+def test_a_world_on_wans_codec_keeps_each_action_with_its_picture(cli, tmp_path):
+    """Its first latent frame holds one picture, and every later one four."""
+    WanVae(WanVaeConfig(TINY_VAE)).vae.save_pretrained(tmp_path / "vae")
+    np.savez(tmp_path / "a.npz", observations=np.zeros((61, 16, 16, 3), np.uint8), actions=np.arange(60.0))
+    stages = ("--generator.steps", 1, "--generator.batch", 2, "--corrector.steps", 0, "--network.num-layers", 1)
+    cli(
+        "train", "custom", "--data", tmp_path / "a.npz", "--codec", tmp_path / "vae", "--out", tmp_path / "fit", *stages
+    )
+    world = cw.load_world(tmp_path / "fit" / "world")
+    trial = world.domain.true_trial(world, Protocol(1, 1.5), [TEST_SEEDS])  # Frames 9 to 14 are held out.
+    _, second = true_chunks(world, trial)
+    assert second.actions.ravel().tolist() == list(range(44, 56))  # Frames 12 to 14 hold pictures 45 to 56.

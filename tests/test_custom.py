@@ -172,6 +172,7 @@ def test_a_training_folder_of_the_first_release_resumes(cli, tmp_path):
         (lambda d: np.savez(d / "a.npz", observations=SWINGS, actions=SWINGS[:2]), "does not fit"),
         (lambda d: np.save(d / "a.npy", np.array([{}])), "not a plain NumPy array"),
         (lambda d: (d / "a.csv").write_text("x,y\n1,2\n3,\n"), "a.csv, line 3"),
+        (lambda d: (d / "a.csv").write_text("x,note\n1,a\n3,b\n"), "use --columns"),
         (lambda d: (d / "a.csv").write_text("nan,2\n3,4\n"), "a.csv, line 1"),
         (lambda d: (d / "a.csv").write_text("time,x\n3,1\n2,1\n1,1\n"), "runs backwards"),
     ],

@@ -118,6 +118,11 @@ def test_a_header_tells_states_from_actions_times_and_episodes(tmp_path, marks, 
     assert second.actions.ravel().tolist() == list(range(30, 59))
 
 
+def test_the_last_row_of_an_episode_needs_no_action(tmp_path):
+    (tmp_path / "s.csv").write_text("t,x,action\n0,1,7\n1,2,\n0,3,8\n1,4,\n")
+    assert [run.actions.tolist() for run in read_recording(tmp_path / "s.csv").trajectories] == [[[7]], [[8]]]
+
+
 def test_tables_are_aligned_by_their_headers(tmp_path):
     table = pd.DataFrame({"x": STATES[:, 0], "y": STATES[:, 1], "torque": 0.5})
     table.to_csv(tmp_path / "a.csv", index=False)

@@ -55,7 +55,12 @@ def read_table(path: Path, columns: Columns) -> Recording:
         )
         last |= steps < 0
         uneven |= bool((~last).any() and steps[~last].max() > 1.5 * np.median(steps[~last]))
-    whole = Trajectory(numbers(path, table, states).astype(float), numbers(path, table, actions) if actions else None)
+    moves = None
+    if actions:  # An episode's last row needs no action, and often has none.
+        given = numbers(path, table[:-1][~last], actions)
+        moves = np.zeros((len(last), given.shape[1]), given.dtype)
+        moves[~last] = given
+    whole = Trajectory(numbers(path, table, states).astype(float), moves)
     unused = [name or "the index" for name in names if name not in states + actions]
     return Recording(cut(whole, last), Columns(tuple(states), tuple(actions)), unused, uneven)
 
@@ -89,7 +94,10 @@ def _load(path: Path) -> tuple[pd.DataFrame, bool]:
             f"{path}, line {line}: There are {len(cells)} cells, where the first row has {len(first)}.",
         )
     names = [cell.lstrip("# ") for cell in first] if has_header else counted  # NumPy starts a header with #.
-    require(len(set(names)) == len(names), f"{path} has two columns of one name. Rename one.")
+    require(
+        len(set(names)) == len(names),
+        f"{path} has two columns of one name. Its first row must be the header, with no title above.",
+    )
     lines, cells_by_line = zip(*rows[has_header:], strict=True)
     return pd.DataFrame(list(cells_by_line), list(lines), names), has_header and first != counted
 
@@ -122,16 +130,18 @@ def numbers(path: Path, table: pd.DataFrame, names: Sequence[str]) -> NDArray[An
 def _column(path: Path, column: pd.Series) -> NDArray[Any]:
     if pd.api.types.is_string_dtype(column) or isinstance(column.dtype, pd.CategoricalDtype):
         cells = column.astype(str).str.lower().replace(TRUTHS)
-        if cells.str.fullmatch(r"[-+]?\d{1,18}").all():
+        if cells.str.fullmatch(r"[-+]?[0-9]{1,18}").all():
             return cells.to_numpy().astype(np.int64)
+        if not any(map(_is_number, cells.head(100))):
+            raise Refusal(f"In {path}, the column {column.name!r} holds no numbers. Remove it, or use --columns.")
         values = []
         for line, cell in cells.items():
             with located(path, line):
                 values.append(number(str(cell), f"Each cell of the column {column.name!r}"))
         return np.array(values)
     try:
-        values = np.stack(column.to_list())  # A Parquet cell may hold a vector.
-        return values.astype(np.int64 if values.dtype.kind in "iub" else float)
+        array = np.stack(column.to_list())  # A Parquet cell may hold a vector.
+        return array.astype(np.int64 if array.dtype.kind in "iub" else float)
     except (TypeError, ValueError) as error:
         raise Refusal(f"In {path}, the column {column.name!r} must hold numbers, as many in each row.") from error
 

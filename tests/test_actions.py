@@ -121,10 +121,10 @@ def test_play_side_by_side_always_shows_two_different_sides(page):
 
 
 def test_each_world_keeps_its_own_settings(page):
-    assert page.do(settings.choose_world, seed=7) == {}
-    page.do(settings.choose_world, world="pendulum")
+    assert page.do(settings.choose_world, world_choice="balls", seed=7) == {}
+    page.do(settings.choose_world, world_choice="pendulum")
     assert page.values["prompts"] == "go" and page.play(seconds=1.5).pictures(1)[0].ndim == 4
-    page.do(settings.choose_world, world="balls")
+    page.do(settings.choose_world, world_choice="balls")
     assert (page.values["prompts"], page.values["seed"]) == (RED, 7)
     assert "stretched" in page.do(settings.remarks, width=640, height=360)["size_remark"]
 

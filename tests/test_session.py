@@ -259,3 +259,20 @@ def test_visitors_queue_in_order_and_the_idle_give_way():
 
 def test_running_out_of_memory_comes_with_a_remedy():
     assert "smaller size" in explain(torch.OutOfMemoryError("CUDA out of memory"))
+
+
+def test_the_prompts_to_come_are_encoded_ahead(world, monkeypatch):
+    asked = []
+    monkeypatch.setattr(world.text_encoder, "encode_ahead", asked.append)
+    session = Session.begin(world, PLAN)
+    session.advance(None)
+    session.say("no gravity")
+    assert asked == [[RED, "gravity pulls up"], ["no gravity", "gravity pulls up"]]
+
+
+def test_guidance_repairs_an_erasure_in_islands(islands):
+    session = Session.begin(islands.resized((32, 32)), cw.Timeline({0: "fly east"}, 2.25), rival=Rival(eta=0))
+    session.advance(None)
+    session.disturb(cw.Disturbance("erase", (0.25, 0.25, 0.75, 0.75)))
+    guided, unguided = (side.errors()[-1] for side in finish(session, cw.default_guidance(islands)).sides)
+    assert guided < 0.02 and unguided > 0.1

@@ -192,7 +192,7 @@ def test_a_tab_keeps_its_videos_and_settings(browser, server, tmp_path):
         v.rests("3 s")
         assert [torch.equal(a.latent, b.latent) for a, b in zip(v.history, parent, strict=True)] == [1, 1, 0, 0]
         v.open("Videos")
-        v.begin(lambda: v.choose("Video 1"))
+        v.begin(lambda: v.choose(re.compile("^ *Video 1")))
         v.download("Whole run").save_as(tmp_path / "run.zip")
         (tmp_path / "wrong.zip").write_text("no zip")
         v.upload("Open a run", tmp_path / "wrong.zip")
@@ -201,7 +201,7 @@ def test_a_tab_keeps_its_videos_and_settings(browser, server, tmp_path):
         v.labels_are("CGI off", "CGI η 10")
 
         # A drawing becomes the start, and the connection drops while its video plays.
-        v.open("Start")
+        v.open("Your start")
         v.page.locator("#sketch canvas").click()
         expect(v.page.locator("#start_view img")).to_be_visible()
         v.play("fly south", 60)
@@ -225,7 +225,8 @@ def test_on_a_phone_everything_fits_and_has_a_name(browser, server, tmp_path):
         "['chart', 'tools'].map((id) => Math.round(document.getElementById(id).getBoundingClientRect().y + scrollY))"
     )
     unnamed = """[...document.querySelectorAll('button, input, textarea')].filter((e) => e.checkVisibility()
-        && !e.closest('[aria-hidden=true]') && !(e.ariaLabel || e.innerText || e.labels?.length)).map((e) => e.outerHTML)"""
+        && !e.closest('[aria-hidden=true]') && !(e.ariaLabel || e.innerText || e.labels?.length)
+    ).map((e) => e.outerHTML)"""
     with visit(browser, server, width=390) as v:
         v.play("fly east", 60)
         v.reach(1)
@@ -234,7 +235,7 @@ def test_on_a_phone_everything_fits_and_has_a_name(browser, server, tmp_path):
         v.sees("#player .caption", "fly north")
         assert v.page.evaluate(places) == before
         v.click("Stop")
-        for name in ("Compare", "Start", "Disturb", "Branch", "See the cycle", "Videos", "World"):
+        for name in ("Compare", "Your start", "Disturb", "Branch", "See the cycle", "Videos", "World"):
             v.open(name)
             assert v.page.evaluate("document.documentElement.scrollWidth") == 390 and not v.page.evaluate(unnamed)
 
@@ -264,22 +265,8 @@ def test_a_full_size_world_in_bfloat16_through_a_restart(browser, cli, tmp_path,
     in_bfloat16(monkeypatch)
     monkeypatch.setattr(sessions, "_room_for_two", lambda _: False)
     name, fit = add_tiny_wan(tmp_path / "files"), tmp_path / "fit"
-    cli(
-        "train",
-        "corrector",
-        "--world",
-        name,
-        "--device",
-        "cpu",
-        "--kind",
-        "local",
-        "--videos",
-        2,
-        "--steps",
-        3,
-        "--out",
-        fit,
-    )
+    briefly = ("--kind", "local", "--videos", 2, "--steps", 3, "--tuning.seeds", 1, "--tuning.seconds", 2)
+    cli("train", "corrector", "--world", name, "--device", "cpu", *briefly, "--out", fit)
     worlds = WorldLoader(name, device="cpu", corrector=str(fit))
     first = second = start(worlds)
     try:

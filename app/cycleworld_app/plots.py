@@ -22,7 +22,7 @@ from cycleworld_core.sampling.inspection import Inspection
 COLOURS = ("#6366f1", "#f59e0b", "#10b981", "#ec4899")
 GREY, FAINT = "#8b8fa0", "rgba(139, 143, 160, 0.18)"  # legible on light and on dark
 AXIS = {"gridcolor": FAINT, "zeroline": False, "automargin": True, "fixedrange": True}
-SECONDS = {"ticksuffix": " s", "showgrid": False}
+SECONDS = {"ticksuffix": " s", "showgrid": False, "ticklabelstandoff": 6}
 KEY = "● guided   ○ unguided   ✕ disturbed   ⁞ new prompt"
 
 
@@ -131,7 +131,8 @@ def steps_chart(inspection: Inspection, guided: bool = True) -> go.Figure:
     bars = [go.Bar(x=names, y=before, name="before guidance" if guided else "unguided", marker={"color": GREY})]
     if guided:
         bars.append(go.Bar(x=names, y=after, name="after", marker={"color": COLOURS[0]}))
-    return styled(bars, {"showgrid": False}, {"title": "D", "tickformat": ".2~g"}, height=240, showlegend=True)
+    figure = styled(bars, {"showgrid": False}, {"title": "D", "tickformat": ".2~g"}, height=240, showlegend=True)
+    return figure.update_traces(texttemplate="%{y:.2~g}", textposition="outside", cliponaxis=False)
 
 
 def difference(real: NDArray[np.uint8], guess: NDArray[np.uint8]) -> NDArray[np.uint8]:

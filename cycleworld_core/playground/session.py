@@ -64,6 +64,9 @@ class Session(Video[Generated]):
     _repeating: bool = False
     """Whether chunks take the guidance that they had in the parent. It ends once the user changes it."""
 
+    def __post_init__(self) -> None:
+        self._encode_ahead()
+
     @classmethod
     def begin(
         cls, world: World, timeline: Timeline, seed: int = 0, start: Tensor | None = None, rival: Rival | None = None
@@ -194,7 +197,15 @@ class Session(Video[Generated]):
         timeline = planning.following(history, timeline, self.world)
         timeline.check(self.world)
         self.timeline, self.plan, self._live_prompts = timeline, plan, live_prompts
+        self._encode_ahead()
         return gets
+
+    def _encode_ahead(self) -> None:
+        """So that a new prompt does not pause the video."""
+        coming = self.timeline.by_chunk(self.world)[self.made :]
+        texts = list(dict.fromkeys(text for blend in coming for text in blend))
+        for encoder in {side.world.text_encoder for side in self.sides}:
+            encoder.encode_ahead(texts)
 
 
 def _room_for_two(world: World) -> bool:

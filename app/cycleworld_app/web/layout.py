@@ -25,7 +25,7 @@ class Layout:
     def __init__(self, tab: Tab) -> None:
         self._worlds, world = tab.worlds, tab.worlds.first
         self._numbers = controls.guidance_numbers(world, tab.worlds.guidance(world)[0])
-        self._initial = settings.show(tab, form.defaults(tab.worlds, world.card.name))
+        self._initial = settings.show(tab, form.defaults(tab.worlds, world.card.name)) | screen.everything(tab)
         gr.HTML(
             "<h1>Cycle-World</h1> "
             "<span>A video model that checks each new chunk by predicting the last one backwards.</span>",
@@ -42,7 +42,7 @@ class Layout:
             for title, build in (
                 ("Prompts", self._prompts),
                 ("Compare", self._compare),
-                ("Start", self._start),
+                ("Your start", self._start),
                 ("Disturb", self._disturb),
                 ("Branch", self._branch),
                 ("See the cycle", self._cycle),
@@ -70,13 +70,11 @@ class Layout:
 
     def _stage(self, tab: Tab) -> None:
         template, script = resource("player.html"), resource("player.js")
-        self.player = gr.HTML(
-            screen.poster(tab.worlds.first), html_template=template, js_on_load=script, elem_id="player"
-        )
-        with gr.Row():
+        self.player = gr.HTML(screen.poster(tab), html_template=template, js_on_load=script, elem_id="player")
+        with gr.Row(elem_id="transport"):
             self.play = gr.Button("Play", variant="primary", min_width=70)
             self.stop = gr.Button("Stop", min_width=70)
-            self.download = gr.Button("Download MP4", min_width=160)
+            self.download = gr.Button("Download MP4", min_width=140)
         self.live = gr.Textbox(
             label="Live prompt", show_label=False, container=False, max_lines=1, submit_btn="Send", elem_id="live",
             placeholder="Type a prompt while it plays",
@@ -142,7 +140,7 @@ class Layout:
             with gr.Column(min_width=270):
                 self.start = gr.UploadButton("Start from a picture, clip or array", elem_id="start")
                 self.start_remove = gr.Button("Remove the start", **self._begins("start_remove"))
-                self.play_start = gr.Button("Play from the start", variant="primary")
+                self.play_start = gr.Button("Play from this start", variant="primary")
 
     def _disturb(self) -> None:
         with gr.Row():
@@ -152,7 +150,7 @@ class Layout:
             self.region = gr.Dropdown(list(form.REGIONS), value="centre", label="Region", info="Of the picture")
             number = form.STRENGTH
             self.strength = gr.Slider(
-                number.low, number.high, 0.5, step=number.step, label=number.label, info=number.meaning, buttons=[]
+                number.low, number.high, 1, step=number.step, label=number.label, info=number.meaning, buttons=[]
             )
         self.disturb = gr.Button("Disturb the next chunk", variant="primary")
 
@@ -175,8 +173,9 @@ class Layout:
         self.steps = gr.Plot(label="D at each step", show_label=False, visible=False, elem_id="steps")
 
     def _world(self) -> None:
-        self.world = gr.Radio(
-            self._worlds.playable, **self._begins("world"), label="World",
+        self.world = gr.Textbox(**self._begins("world"), visible=False)
+        self.world_choice = gr.Radio(
+            self._worlds.playable, **self._begins("world_choice"), label="World",
             info="These settings apply at the next Play. Each world keeps its own.",
         )  # fmt: skip
         with gr.Row():

@@ -25,7 +25,7 @@ from cycleworld_core.sampling.timeline import Timeline
 Changes = dict[str, Any]
 """New values or updates, by the names that the components have in `Layout`."""
 Message = dict[str, Any]
-PARTS = ("player", "notice", "scores", "chart", "videos", "other_video", "cycle", "steps")
+PARTS = ("player", "notice", "scores", "chart", "videos", "other_video", "quick", "cycle", "steps")
 
 
 def packed(video: Video[Side], index: int, pictures: Sequence[Frames]) -> Message:
@@ -35,19 +35,27 @@ def packed(video: Video[Side], index: int, pictures: Sequence[Frames]) -> Messag
     return {"index": index, "count": len(frames), "text": video.caption(index), "jpeg": sheet}
 
 
+def poster(tab: Tab) -> Message:
+    """The player's message while there is no video. The example's first chunk is the same with and without CGI."""
+    world = tab.worlds.get(tab.world_name)
+    _, is_compared = tab.worlds.guidance(world)
+    labels = ["without CGI", "with CGI"] if is_compared else []
+    chunks = [_first_picture(world, sides=2 if is_compared else 1)]
+    return {"serial": 0, "id": "", "heading": f"{world.card.description}.", "labels": labels, "chunks": chunks}
+
+
 @lru_cache(maxsize=1)
-def poster(world: World) -> Message:
-    """The player's message while there is no video: the first picture of the example."""
+def _first_picture(world: World, sides: int) -> Message:
     session = Session.begin(world, Timeline({0: world.card.examples[0]}, world.chunk_seconds))
     (pictures,) = session.pictures(0, [chunk.frames for chunk in session.advance(None)])
-    return {"serial": 0, "id": "", "heading": world.card.description, "chunks": [packed(session, 0, [pictures[-1:]])]}
+    return packed(session, 0, [pictures[-1:]] * sides)
 
 
 def message(tab: Tab, chunks: Sequence[Message] = ()) -> Message:
     """Everything but the pictures is repeated each time, so a lost message does no harm."""
     serial, entry = time.time_ns() // 1000, tab.shown  # The clock goes on through a restart of the server.
     if entry is None:
-        return poster(tab.worlds.get(tab.world_name)) | {"serial": serial}
+        return poster(tab) | {"serial": serial}
     video, side = entry.video, entry.video.sides[0]
     is_comparison = len(video.sides) > 1
     return {
@@ -79,11 +87,7 @@ def _segments(video: Video[Side]) -> list[tuple[int, str]]:
 
 
 def chart(tab: Tab) -> Figure:
-    return video_chart(tab.shown.video) if tab.shown else empty_chart(tab.worlds.get(tab.world_name))
-
-
-def empty_chart(world: World) -> Figure:
-    return discrepancy_chart([], controls.example(world)[1])
+    return video_chart(tab.shown.video) if tab.shown else discrepancy_chart([], controls.EXAMPLE_SECONDS)
 
 
 def progress(tab: Tab, chunks: Sequence[Message] = ()) -> Changes:
@@ -100,16 +104,19 @@ def progress(tab: Tab, chunks: Sequence[Message] = ()) -> Changes:
 def status(tab: Tab, chunks: Sequence[Message] = ()) -> Changes:
     """After it has started or stopped growing."""
     listed = [(_title(entry), entry.id) for entry in sorted(tab.entries, key=lambda entry: -entry.number)]
-    others = [choice for choice in listed if tab.shown and choice[1] != tab.shown.id]
-    return progress(tab, chunks) | {
-        "videos": gr.update(choices=listed, value=tab.shown and tab.shown.id),
-        "other_video": gr.update(choices=others, value=others[0][1] if others else None),
-    }
+    return progress(tab, chunks) | {"videos": gr.update(choices=listed, value=tab.shown and tab.shown.id)}
 
 
 def everything(tab: Tab) -> Changes:
     """After another video has taken the screen."""
-    return status(tab) | {"cycle": "", "steps": gr.update(value=None, visible=False)}
+    others = [(_title(entry), entry.id) for entry in reversed(tab.entries) if entry is not tab.shown]
+    domain = tab.shown.video.sides[0].domain if tab.shown else tab.worlds.get(tab.world_name).domain
+    return status(tab) | {
+        "other_video": gr.update(choices=others, value=others[0][1] if others else None),
+        "quick": views.buttons(domain.quick_prompts),
+        "cycle": "",
+        "steps": gr.update(value=None, visible=False),
+    }
 
 
 def _title(entry: Entry) -> str:

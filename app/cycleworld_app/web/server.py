@@ -22,6 +22,7 @@ from cycleworld_core.errors import Refusal, explain
 Action = Callable[[Tab, Values], Changes]
 REMEMBERED = (*form.SETTINGS, *form.TOOLS)
 WORKERS = 24
+REMEMBER = "(...values) => cycleworld.remember(values)"
 TO_TOP = "() => cycleworld.showPlayer()"
 
 
@@ -75,7 +76,7 @@ def _wire(page: gr.Blocks, wiring: Wiring) -> None:
     recall = "(_, ...values) => [cycleworld.key, ...values.slice(0, -1), cycleworld.recall()]"
     loaded = on([page.load], settings.restore, (*everything, *form.TOOLS), ["saved"], js=recall)
     loaded.then(None, js=f"() => cycleworld.begin({names})")
-    gr.on([each.change for each in remembered], None, remembered, js="(...values) => cycleworld.remember(values)")
+    gr.on([each.change for each in remembered], None, remembered, js=REMEMBER)
 
     starting = (*screen.PARTS, "cgi", "rival")
     on([ui.play.click, ui.play_start.click], playing.play, starting)
@@ -98,7 +99,8 @@ def _wire(page: gr.Blocks, wiring: Wiring) -> None:
     remarked = wiring.components((*form.PLAN, "eta", "k", "first", "last", "width", "height"))
     on([each.change for each in remarked], settings.remarks, settings.REMARKS, **latest)
     on([ui.width.blur, ui.height.blur], settings.show_uploads, settings.WORLD_PARTS, **latest)
-    on([ui.world.input], settings.choose_world, everything, **latest)
+    chosen = on([ui.world_choice.input], settings.choose_world, everything, ["world_choice"], **latest)
+    chosen.then(None, remembered, js=REMEMBER)
     on([ui.corrector.input], settings.choose_corrector, (*form.GUIDANCE, "rival_corrector"), **latest)
     on([ui.budget.press], settings.choose_budget, form.GUIDANCE)
 

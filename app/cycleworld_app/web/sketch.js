@@ -1,6 +1,6 @@
 // A pad for a dark sketch on a light ground. Each stroke sends the whole picture.
 const canvas = element.querySelector("canvas"), pen = canvas.getContext("2d");
-const rubber = element.querySelector(".rubber");
+const eraser = element.querySelector(".eraser");
 let last = null;
 
 function clear() {
@@ -10,7 +10,7 @@ function clear() {
 
 function drawTo(event) {
   const scale = canvas.width / canvas.clientWidth, point = [event.offsetX * scale, event.offsetY * scale];
-  Object.assign(pen, { lineWidth: 30, lineCap: "round", strokeStyle: rubber.ariaPressed === "true" ? "#fff" : "#111" });
+  Object.assign(pen, { lineWidth: 30, lineCap: "round", strokeStyle: eraser.ariaPressed === "true" ? "#fff" : "#111" });
   pen.beginPath();
   pen.moveTo(...(last ?? point));
   pen.lineTo(...point);
@@ -28,7 +28,7 @@ canvas.onlostpointercapture = () => {
   sessionStorage["cycleworld.sketch"] = canvas.toDataURL();
   trigger("drawn", { png: canvas.toDataURL().split(",")[1] });
 };
-rubber.onclick = () => (rubber.ariaPressed = String(rubber.ariaPressed !== "true"));
+eraser.onclick = () => (eraser.ariaPressed = String(eraser.ariaPressed !== "true"));
 element.querySelector(".clear").onclick = () => {
   clear();
   sessionStorage.removeItem("cycleworld.sketch");

@@ -63,6 +63,7 @@ class Tab:
         self.cue: dict[str, Any] = {}
         """The last order to the player."""
         self.world_name = worlds.first.card.name
+        """Whose example is shown while there is no video."""
         # Each world has its own settings, start and LoRA, so that choosing another loses none.
         self.drafts: dict[str, Values] = {}
         self.starts: dict[str, Path] = {}

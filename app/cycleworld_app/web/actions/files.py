@@ -33,12 +33,15 @@ from cycleworld_core.playground.video import Video
 from cycleworld_core.sampling.timeline import Segment, Timeline
 
 SCRIPT_PARTS = ("script_view", "script_lines", "script_video")
+QUICK_EXPORT = 20  # chunks
 TABLES = (".json", ".jsonl", ".csv", ".tsv")
 
 
 def download(tab: Tab, values: Values, ending: str) -> Changes:
     """The file is made at the click, so it always holds the video as it is."""
     entry = tab.entry
+    if entry.video.made > QUICK_EXPORT:
+        gr.Info("The file is being made. It will download by itself.")
     path = export(entry.video, tab.folder / f"cycleworld-{entry.number}{ending}")
     if ending == ".gif" and (speed := gif_speed(entry.video)) > 1:
         gr.Info(f"To hold the whole video, the GIF runs at {speed}× speed.")

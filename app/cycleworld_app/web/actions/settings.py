@@ -16,7 +16,7 @@ from cycleworld_core.io.start import read_start
 from cycleworld_core.playground.curves import curve_frames
 
 REMARKS = ("reading", "guidance_fault", "size_remark")
-WORLD_PARTS = ("about", "quick", "sketch", "start_view", "start_remove", "lora_view", "lora_remove")
+WORLD_PARTS = ("world_choice", "about", "sketch", "start_view", "start_remove", "lora_view", "lora_remove")
 PARTS = (*form.SETTINGS, *REMARKS, *WORLD_PARTS)
 
 
@@ -41,7 +41,7 @@ def restore(tab: Tab, values: Values) -> Changes:
 def show(tab: Tab, settings: Values, leaving: Values | None = None) -> Changes:
     """Put these settings into the controls, with the choices and limits of their world."""
     if leaving:
-        tab.drafts[tab.world_name] = of(leaving) | {"world": tab.world_name}
+        tab.drafts[leaving["world"]] = of(leaving)
     name = tab.world_name = settings["world"]
     world, correctors = tab.worlds.get(name), tab.worlds.correctors(name)
     properties = control_properties(tab, name)
@@ -52,7 +52,7 @@ def show(tab: Tab, settings: Values, leaving: Values | None = None) -> Changes:
         **remarks(tab, settings),
         **show_uploads(tab, settings),
         "about": views.about(world),
-        "quick": views.buttons(world.domain.quick_prompts),
+        "world_choice": name,
         "sketch": gr.update(visible=world.domain.drawable),
     }
 
@@ -77,13 +77,14 @@ def control_properties(tab: Tab, name: str) -> dict[str, Values]:
 
 
 def choose_world(tab: Tab, values: Values) -> Changes:
-    name = values["world"]
-    if name == tab.world_name:
+    """`world` follows `world_choice` together with the other controls, so that they always fit each other."""
+    name = values["world_choice"]
+    if name == values["world"]:
         return {}
     try:
         changes = show(tab, tab.drafts.get(name) or form.defaults(tab.worlds, name), leaving=values)
     except Refusal as error:
-        return {"world": tab.world_name, "size_remark": views.fault(error)}
+        return {"world_choice": values["world"], "size_remark": views.fault(error)}
     return changes if tab.shown else changes | screen.everything(tab)
 
 

@@ -40,8 +40,8 @@ def disturb(tab: Tab, values: Values) -> Changes:
     entry, disturbance = tab.entry, form.disturbance(values)
     session = entry.session
     n = session.disturb(disturbance)
-    damage = "is erased" if disturbance.kind == "erase" else "gets noise"
-    entry.notice = escape(f"Chunk {n}, at {session.seconds_at(n):.4g} s: {values['region']} {damage}.")
+    damage = f"{disturbance.kind}, {values['region']}, strength {disturbance.strength:g}"
+    entry.notice = escape(f"Chunk {n}, at {session.seconds_at(n):.4g} s, is disturbed: {damage}.")
     if getattr(session.guidance, "target", None) == "noisy" and disturbance.kind == "erase":
         entry.notice += views.hint(" With the noisy target, the erasure follows each nudge. Try the clean one.")
     return _watch_it_act(tab)

@@ -198,6 +198,8 @@ def test_arms_with_the_same_lambda_end_with_the_same_weights(tmp_path):
     )
     assert all(torch.equal(ccl[key], twin[key]) for key in ccl)
     assert not all(torch.equal(ccl[key], baseline[key]) for key in ccl)
+    with pytest.raises(cw.Refusal, match=r"ode_forward\.steps was 0"):
+        replace(TINY, dmd_forward=SelfForcing(), dmd_reverse=SelfForcing()).train(tmp_path)
 
 
 def files(folder):
@@ -246,7 +248,10 @@ def test_finishing_resumes_and_stores_each_corrector_in_its_precision(tiny, tmp_
 def test_a_training_that_release_0_1_0_began_resumes(tmp_path):
     out = shutil.copytree(STORED / "training-1", tmp_path / "out")
     reached = torch.load(out / "corrector" / "checkpoint.pt")["learners"]["model"]["parameters"]
-    world = cw.load_world(replace(TINY, network=Network(12, 2, 16, 1)).train(out))
+    recipe = replace(TINY, network=Network(12, 2, 16, 1))
+    with pytest.raises(cw.Refusal, match=r"generator\.huber was 0\.05"):
+        replace(recipe, generator=replace(TINY.generator, huber=0.1)).train(out)
+    world = cw.load_world(recipe.train(out))
     names = [name for name, _ in world.corrector.network.named_parameters()]
     theirs = load_file(STORED / "training-1-corrector-unbroken.safetensors")
     ours, theirs = (torch.cat([run[name].flatten() for name in names]) for run in (results(out)["corrector"], theirs))

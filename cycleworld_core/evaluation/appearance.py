@@ -1,5 +1,6 @@
 """What can be measured on long videos that have no truth: drift of colour and contrast, and the amount of motion."""
 
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
@@ -43,7 +44,7 @@ def compare_appearance(world: World, guidance: Guide, prompts: Sequence[str], pr
     """The same seeds without and with guidance, each under one prompt."""
 
     def video(seed: int, guide: Guide | None) -> dict[str, Tally]:
-        timeline = Timeline({0: prompts[np.random.default_rng(seed).integers(len(prompts))]}, protocol.seconds)
+        timeline = Timeline({0: random.Random(seed).choice(prompts)}, protocol.seconds)
         return drift_of([appearance(chunk.frames) for chunk in generate(world, timeline, seed, guide)])
 
     off, on = (

@@ -75,7 +75,7 @@ class TrainingFolder:
         self.note(name, settings)
         job, path = replace(self.job, folder=self.path / name), self.path / name / SETTINGS
         if begun := path.exists():
-            old = {key.replace(".guidance", ".cfg_weight"): x for key, x in read_json(path).items()}  # of 0.1.0
+            old = _migrated(read_json(path))
             changes = [
                 f"{key} was {old[key]} and is now {new}"
                 for key, new in self.settings.items()
@@ -152,6 +152,20 @@ def runs_on_gpu(source: str) -> bool:
     if catalogue.is_hub_id(source):
         return bool(read_json(hub.download(source, catalogue.CARD)).get("needs_gpu"))
     raise catalogue.unknown(source)
+
+
+def _migrated(settings: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 had another name for one setting, and fixed values for a few."""
+    fixed: dict[str, dict[str, Any]] = {  # each beside a setting that it did record
+        "pure_noise_share": {"huber": 0.05, "opening_weight": 0.5, "noise_range": [0.05, 1], "noise_shift": 5},
+        "lr": {"eps": 1e-8},
+        "alternate": {"true_start": False},
+    }
+    migrated = {key.replace(".guidance", ".cfg_weight"): value for key, value in settings.items()}
+    for owner, _, name in (key.rpartition(".") for key in settings):
+        for added, value in fixed.get(name, {}).items():
+            migrated.setdefault(f"{owner}.{added}", value)
+    return migrated
 
 
 def _flat(prefix: str, value: Any) -> dict[str, Any]:

@@ -51,17 +51,14 @@ class Job:
 
     def frozen(self, network: Net, sharded: bool = False) -> Net:
         """The network on this job's device. `sharded` spreads a large one over the processes."""
-        network = sharing_weights(network).eval()
-        network.recompute = self.recompute
-        return self._placed(network, sharded, regather=True)
+        return self._placed(self._recomputing(sharing_weights(network).eval()), sharded, regather=True)
 
     def trainee(self, start: Net, lora_rank: int = 0) -> Net:
         """A copy to train: all of its weights in float32, or only an adapter."""
         return self._placed(self.prepare(sharing_weights(start), lora_rank), sharded=True, regather=False)
 
     def prepare(self, network: Net, lora_rank: int) -> Net:
-        network.cpu().train().requires_grad_(True)
-        network.recompute = self.recompute
+        self._recomputing(network).cpu().train().requires_grad_(True)
         if lora_rank:
             from peft import LoraConfig, inject_adapter_in_model
 
@@ -89,6 +86,11 @@ class Job:
         trainee.peft_config["default"].save_pretrained(self.folder / "adapter")  # type: ignore[index, union-attr]
         save_file(adapter, self.folder / "adapter" / ADAPTER)
         merge_lora(network, read_lora(self.folder / "adapter"))
+        return network
+
+    def _recomputing(self, network: Net) -> Net:
+        if isinstance(network, CausalWan):
+            network.recompute = self.recompute
         return network
 
     def _placed(self, network: Net, sharded: bool, regather: bool) -> Net:

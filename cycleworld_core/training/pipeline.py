@@ -95,6 +95,9 @@ class PaperRecipe(Settings):
             folder.sample("ode_forward", replace(world, generator=g))
             r = folder.stage("ode_reverse", train_ode, r, self.ode_reverse, **inputs, reverse=True)
             world = replace(world, corrector=PaperCorrector(r)) if self.ode_reverse.steps else world
+        else:  # The later stages depend on that, too.
+            folder.note("ode_forward.steps", 0)
+            folder.note("ode_reverse.steps", 0)
 
         inputs = {"world": world, "supervision": supervision}
         g = folder.stage("dmd_forward", train_self_forcing, g, self.dmd_forward, **inputs)

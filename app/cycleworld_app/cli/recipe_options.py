@@ -26,7 +26,8 @@ def size(text: str) -> tuple[int, int]:
 def add_fields(parser: argparse.ArgumentParser, settings: Any, prefix: str = "", about: str = "") -> None:
     """An option that is given arrives under its field's path, such as `generator.optimiser.lr`."""
     group = parser.add_argument_group(_flag(prefix).strip("-.") or "recipe", about or None)
-    types, notes = get_type_hints(type(settings), include_extras=True), _docstrings(type(settings))
+    kind: Any = type(settings)
+    types, notes = get_type_hints(kind, include_extras=True), _docstrings(kind)
     for field in fields(settings):
         path, value, note = prefix + field.name, getattr(settings, field.name), notes.get(field.name, "")
         if is_dataclass(value):

@@ -14,6 +14,7 @@ from cycleworld_core.domains.balls.codec import MAP, to_latents
 from cycleworld_core.domains.balls.drawing import colour_maps
 from cycleworld_core.domains.balls.simulator import CHUNK
 from cycleworld_core.domains.balls.vocabulary import embed
+from cycleworld_core.errors import require
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.training.data.clips import Clips
 from cycleworld_core.training.settings import Count, Range, Settings, Share
@@ -57,6 +58,7 @@ class BallClips(Settings):
         odds = torch.where(switches, self.switch_share / switches.sum(), (1 - self.switch_share) / (~switches).sum())
         if steady:
             odds = (pool.gravity.unfold(1, chunks, 1).diff() == 0).all(-1).float()
+        require(odds.any(), f"No simulated clip keeps its gravity for {chunks} chunks. Lower window_chunks.")
         early = torch.linspace(1, 0.1, starts) ** 2  # Most videos are short, and their balls slow.
         index = torch.multinomial((odds * early).flatten(), batch, replacement=True)
         scene = index // starts

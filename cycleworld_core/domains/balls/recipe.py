@@ -64,6 +64,7 @@ class BallsRecipe(PaperRecipe):
             "A new world needs codec steps, and generator or ode_forward steps.",
         )
         require(not (self.wan_teacher or self.wan_student), "A new world of balls trains its own teacher, not Wan.")
+        require(self.window_chunks <= self.clips.chunks, "window_chunks cannot be more than clips.chunks.")
         with open_folder(out, "a world of balls", self.compute) as folder:
             world = self._untrained(folder)
             self.check(world, self.clips, self.teacher.steps > 0, self.generator.steps + self.corrector.steps > 0)

@@ -75,7 +75,7 @@ class SelfForcing(Settings):
     guidance: InitVar[float | None] = None
     """Another name for cfg_weight."""
 
-    def __post_init__(self, guidance: float | None) -> None:  # type: ignore[override]
+    def __post_init__(self, guidance: float | None) -> None:
         if guidance is not None:
             object.__setattr__(self, "cfg_weight", guidance)
         super().__post_init__()

@@ -87,7 +87,7 @@ class Visitor:
 
     def begin(self, act):
         """Do something that brings another video, and wait until it is on the screen."""
-        shown = "document.querySelector('#player canvas').dataset.video"
+        shown = "document.querySelector('#player canvas')?.dataset.video"
         before = self.page.evaluate(shown)
         act()
         self.page.wait_for_function(f"before => {shown} !== before", arg=before)
@@ -99,7 +99,7 @@ class Visitor:
         self.begin(lambda: self.click("Play"))
 
     def reach(self, chunk):
-        self.page.wait_for_function(f"document.querySelector('#player canvas').dataset.chunk >= {chunk}")
+        self.page.wait_for_function(f"document.querySelector('#player canvas')?.dataset.chunk >= {chunk}")
 
     def rests(self, at=""):
         self.sees("#scores", f"Scores of {at}")

@@ -97,14 +97,20 @@ def video_chart(video: Video[Side]) -> go.Figure:
 def _curve(name: str, chunks: Sequence[Chunk], values: Sequence[Any], number: int) -> dict[str, Any]:
     known = [(chunk, float(np.mean(value))) for chunk, value in zip(chunks, values, strict=False) if value is not None]
     symbols = ["x" if chunk.disturbance else "circle" if was_guided(chunk) else "circle-open" for chunk, _ in known]
+    line = {"color": COLOURS[number % len(COLOURS)], "width": 1.5}
     return {
         "x": [chunk.start_seconds for chunk, _ in known],
         "y": [value for _, value in known],
         "name": _plain(name, 44),
         "legendrank": -number,  # The first curve is that of the right side.
         "mode": "lines+markers",
-        "line": {"color": COLOURS[number % len(COLOURS)], "width": 1.5},
-        "marker": {"size": [10 if symbol == "x" else 5 for symbol in symbols], "symbol": symbols, "opacity": 1},
+        "line": line,
+        "marker": {
+            "size": [10 if symbol == "x" else 5 for symbol in symbols],
+            "symbol": symbols,
+            "opacity": 1,
+            "line": line,
+        },
         "customdata": [f"chunk {chunk.index}: {_plain(chunk.text, 40)}" for chunk, _ in known],
         "hovertemplate": "%{y:.3g} at %{x}<br>%{customdata}<extra></extra>",
     }

@@ -3,7 +3,7 @@
 const $ = (selector) => element.querySelector(selector);
 const canvas = $("canvas"), scrubber = $("input");
 const make = (tag, fields) => Object.assign(document.createElement(tag), fields);
-const KEPT_CHUNKS = 200, KEPT_BITMAPS = 4, RETRY_MS = 15000;
+const KEPT_CHUNKS = 200, KEPT_BITMAPS = 4, RETRY_MS = 15000, SIGN_OF_LIFE_MS = 300000;
 
 // Where the viewer is. `head` counts pictures, and `cue` names the server's last order that was obeyed.
 const place = JSON.parse(sessionStorage["cycleworld.place"] ?? '{"id": "", "head": 0, "playing": false}');
@@ -40,7 +40,8 @@ function receive(message) {
   if (video.id) obey(video.cue);
   $(".big").hidden = Boolean(video.id);
   $(".heading").textContent = video.heading;
-  $(".note").textContent = video.note ?? "";
+  const isLost = place.id && !video.id && video.serial;
+  $(".note").textContent = isLost ? "The server no longer has your videos. Your settings are kept." : (video.note ?? "");
   $(".labels").replaceChildren(...video.labels.map((text) => make("span", { textContent: text, title: text })));
   $(".strip").replaceChildren(...video.segments.map(([count, title]) => make("i", { title, style: `flex: ${count}` })));
   ask();
@@ -120,6 +121,8 @@ $(".toggle").onclick = () => {
   trigger("resume", { atEnd: atEnd() }); // Only the server knows whether there is more to make.
 };
 scrubber.oninput = () => (place.head = Math.max(0, Math.min(scrubber.value, madePictures() - 0.01)));
+// After a short drop of the connection, the server would take a paused page for a closed one.
+setInterval(() => video?.id && !place.playing && trigger("rest"), SIGN_OF_LIFE_MS);
 addEventListener("pagehide", () => (sessionStorage["cycleworld.place"] = JSON.stringify(place)));
 watch("value", () => receive(props.value));
 receive(props.value);

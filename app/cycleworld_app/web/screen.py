@@ -57,7 +57,6 @@ def message(tab: Tab, chunks: Sequence[Message] = ()) -> Message:
     if entry is None:
         return poster(tab) | {"serial": serial}
     video, side = entry.video, entry.video.sides[0]
-    is_comparison = len(video.sides) > 1
     return {
         "serial": serial,
         "id": entry.id,
@@ -70,7 +69,7 @@ def message(tab: Tab, chunks: Sequence[Message] = ()) -> Message:
         "first": side.picture_count(1),
         "each": side.picture_count(2) - side.picture_count(1),
         "length": video.length,
-        "heading": side.domain.watch if is_comparison else "",
+        "heading": side.domain.watch,
         "labels": video.labels[::-1] if video.made else [],
         "segments": _segments(video),
         "chunks": list(chunks),

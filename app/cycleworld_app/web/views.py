@@ -17,7 +17,7 @@ from cycleworld_core.domain import Score
 from cycleworld_core.errors import Refusal
 from cycleworld_core.io.video import Frames
 from cycleworld_core.models.world import World
-from cycleworld_core.playground.curves import curve_frames
+from cycleworld_core.playground.curves import WIDTH, curve_frames
 from cycleworld_core.playground.planning import first_chunks, seconds_at
 from cycleworld_core.sampling.blend import Blend
 from cycleworld_core.sampling.inspection import Inspection
@@ -108,7 +108,7 @@ def scores(entry: Entry) -> str:
     sides: Sequence[dict[str, Any]] = report[::-1] if known else [{"side": place} for place in video.places[::-1]]
     domain_scores = {key: (key.replace("_", " ").capitalize(), s) for key, s in video.sides[0].domain.scores.items()}
     title = f"Scores of {video.seconds_at(chunks):.4g} s" if known else "Scores come when it pauses or ends"
-    rows = ["".join(f"<th><div>{escape(text)}</div></th>" for text in (title, *(side["side"] for side in sides)))]
+    rows = ["".join(f"<th>{escape(text)}</th>" for text in (title, *(side["side"] for side in sides)))]
     for key, (name, score) in (domain_scores | MEASURES).items():
         values, ranked = [side.get(key) for side in sides], key in domain_scores
         meaning = f"{score.meaning}; {score.better} is better." if ranked else f"{score.meaning}."
@@ -148,7 +148,7 @@ def cycle(title: str, inspection: Inspection, local: bool) -> str:
         rows = [_evenly(frames) for frames in (real, guess, difference(real, guess))]
         captions.append("Where they differ: black is equal, then red, yellow and white")
     else:
-        rows = [frames[-1] for frames in curve_frames([real, guess], 1)]
+        rows = [frames[-1] for frames in curve_frames([real, guess], 1, stride=max(1, WIDTH // len(real)))]
     figures = [f"<figure>{hint(text)}{image(row, text)}</figure>" for text, row in zip(captions, rows, strict=True)]
     return f"<h3>{escape(title)}</h3>{''.join(figures)}"
 

@@ -23,10 +23,10 @@ CLIPS = ("bigbuckbunny.mp4", "bikes.mp4", "carphone_pristine.mp4")  # The fourth
 SMALL = """--network.dim 64 --network.num-heads 2 --network.ffn-dim 192 --network.num-layers 3
     --generator.pure-noise-share 0.7 --compute.precision float32"""
 OPTIONS = {
-    "acrobot": f"""{SMALL} --generator.steps 5500 --generator.batch 256 --generator.context-noise 0
-        --corrector.steps 14000 --corrector.unrolled 0 --tuning.seconds 15""",
+    "acrobot": f"""{SMALL} --generator.steps 4000 --generator.batch 64 --generator.context-noise 0
+        --corrector.steps 8000 --corrector.unrolled 0 --tuning.seconds 15""",
     "pendulum": f"""{SMALL} --codec whole:10 --fps 20 --generator.steps 5000 --generator.batch 64
-        --corrector.steps 10000 --corrector.batch 64 --corrector.together 4 --corrector.noise 0.1
+        --corrector.steps 5000 --corrector.batch 64 --corrector.together 4 --corrector.noise 0.1
         --corrector.unrolled 0.7""",
     "footage": "--size 96x64 --fps 25 --held-out 0.5",
 }
@@ -84,6 +84,6 @@ if __name__ == "__main__":
         {"acrobot": acrobot, "pendulum": pendulum, "footage": footage}[name](partial)
         partial.rename(data)
     command = ["train", "custom", "--data", str(data), "--out", str(out / "training"), "--name", name]
-    drift = ["eval", "drift", "--world", str(out / "training" / "world"), "--seeds", "150", "--seconds", "60"]
+    drift = ["eval", "drift", "--world", str(out / "training" / "world"), "--seeds", "100", "--seconds", "60"]
     status = main([*command, *OPTIONS[name].split(), *options])
     sys.exit(status or main([*drift, "--out", str(out / "report"), "--overwrite"]))

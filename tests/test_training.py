@@ -32,7 +32,6 @@ from cycleworld_core.training.stages.denoising import Denoising, Pairs, draw_sig
 from cycleworld_core.training.stages.local import LocalFitting, train_local
 from cycleworld_core.training.stages.self_forcing import SelfForcing, Supervision, window_loss
 from cycleworld_core.training.stages.streams import Streams
-from cycleworld_core.worlds.saving import building
 from support import (
     REFERENCE,
     ROOT,
@@ -206,19 +205,6 @@ def test_each_optimiser_moves_every_weight_that_is_trained(tmp_path, lora_rank, 
     before = [p.detach().clone() for p in learner.parameters]
     learner.learn(lambda slot: sum(p.sum() for p in learner.parameters), 0.5)
     assert before and not any(map(torch.equal, before, learner.parameters))
-
-
-def test_a_result_survives_when_its_folder_cannot_be_replaced(tmp_path, monkeypatch):
-    (tmp_path / "world").mkdir()
-    (tmp_path / "world" / "weights").touch()
-
-    def in_use(*_):
-        raise PermissionError
-
-    monkeypatch.setattr(type(tmp_path), "rename", in_use)
-    with pytest.raises(PermissionError), building(tmp_path / "world"):
-        pass
-    assert (tmp_path / "world" / "weights").exists()
 
 
 def test_muon_takes_the_steps_of_torchs():

@@ -11,7 +11,6 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cycleworld_core.models.local import LocalNetwork
@@ -98,15 +97,15 @@ class Job:
         large = isinstance(network, CausalWan) and network.config.full_size
         dtype = torch.bfloat16 if large and self.precision == "bfloat16" else torch.float32
 
-        def cast(module: nn.Module) -> None:
-            for p in module.parameters():
-                if not (p.requires_grad or isinstance(p, DTensor)):
-                    p.data = p.data.to(self.device, dtype)
+        def cast(p: nn.Parameter) -> None:
+            if not p.requires_grad:
+                p.data = p.data.to(self.device, dtype)
 
         if sharded and processes() > 1 and isinstance(network, CausalWan):
             shard(network, torch.device(self.device), regather, cast)
             return network
-        cast(network)
+        for p in network.parameters():
+            cast(p)
         return network.to(self.device)
 
 

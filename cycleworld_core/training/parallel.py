@@ -13,21 +13,27 @@ from cycleworld_core.models.transformer import CausalWan
 from cycleworld_core.processes import processes, rank
 
 
-def shard(network: CausalWan, device: torch.device, regather: bool, cast: Callable[[nn.Module], None]) -> None:
+def shard(network: CausalWan, device: torch.device, regather: bool, cast: Callable[[nn.Parameter], None]) -> None:
     """Weights stay gathered through the many passes of a rollout, unless `regather` asks to save that memory.
 
-    Each block is `cast` just before it is sharded, so no process ever holds a whole copy.
+    Each is `cast` just before it is sharded, so no process ever holds a whole copy.
     """
     mesh = init_device_mesh(device.type, (processes(),))
-    modules: list[tuple[nn.Module, tuple[str, ...]]] = [
-        *((block, ("keys", "text_keys")) for block in network.blocks),
-        (network, ("remember", "read")),
-    ]
-    for module, methods in modules:
-        cast(module)
-        fully_shard(module, mesh=mesh, reshard_after_forward=regather)
+
+    def shard_group(module: nn.Module, others: set[nn.Parameter], methods: Sequence[str]) -> None:
+        for p in module.parameters():
+            if p not in others:
+                cast(p)
+        fully_shard(module, mesh=mesh, reshard_after_forward=regather, ignored_params=others)
         for method in methods:
             register_fsdp_forward_method(module, method)
+
+    # The network itself reads every block's modulation table and part of the last block, so those belong to it.
+    blocks = network.blocks[:-1]
+    own = {p for block in blocks for p in block.parameters() if p is not block.scale_shift_table}
+    shard_group(network, own, ("remember", "read"))
+    for block in blocks:
+        shard_group(block, {block.scale_shift_table}, ("text_keys",))
 
 
 def average_unsharded(gradients: Sequence[Tensor]) -> None:

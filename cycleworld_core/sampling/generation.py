@@ -46,6 +46,7 @@ def generate(
     moves = actions_by_chunk(world, actions, len(video.seeds), end)
 
     def chunks() -> Iterator[Chunk]:
+        world.text_encoder.encode_ahead(text for t in timelines for segment in t.segments for text in segment.prompts)
         if rollout is None:
             yield from video.replay()
         while (n := len(video)) < end:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partialmethod
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -119,6 +120,15 @@ def test_bench_times_whole_chunks_in_each_mode(cli, monkeypatch):
     rows = json.loads(cli("bench", *options, "--mode", "unguided", "local"))["rows"]
     assert list(rows) == ["unguided", "local"] and rows["local"]["fps"] == pytest.approx(12_000 / rows["local"]["ms"])
     cli("bench", *options, "--mode", "local", "--eta", 3, refused="sets the guidance")
+
+
+def test_bench_times_a_world_of_arrays_that_takes_actions(cli, tmp_path):
+    draw = np.random.default_rng(0).normal
+    np.savez(tmp_path / "runs.npz", observations=draw(size=(10, 48, 3)), actions=draw(size=(10, 47)))
+    brief = "--generator.steps 1 --corrector.steps 1 --network.dim 32 --tuning.seeds 1 --tuning.seconds 1.5"
+    cli("train", "custom", "--data", tmp_path / "runs.npz", "--out", tmp_path / "out", *brief.split())
+    rows = json.loads(cli("bench", "--world", tmp_path / "out", "--chunks", 1, "--json"))["rows"]
+    assert rows["guided"]["counts"] == "context pass + guided denoising + decoding" and "video encoding" not in rows
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

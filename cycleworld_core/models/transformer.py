@@ -115,7 +115,8 @@ class CausalWan(nn.Module):
         """The network's raw output for frames that begin at index `start`. With no past it is Wan itself."""
         (h, angles), time = self._embed(x, start), self._time(t, past)
         h = self._blocks(h, time.blocks, angles, text, past or Prefix())
-        out = self.proj_out(modulate(h, *time.head, self.config.eps)).to(x.dtype)
+        shift, gain = time.head
+        out = self.proj_out(modulate(h, shift, gain, self.config.eps)).to(x.dtype)
         p = self.config.patch
         return rearrange(out, "b (f h w) (p q c) -> b f c (h p) (w q)", f=x.shape[1], h=x.shape[3] // p, p=p, q=p)
 

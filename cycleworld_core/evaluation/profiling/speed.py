@@ -4,7 +4,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -40,7 +40,8 @@ def hardware(device: torch.device) -> str:
 
 def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s of large matrix products, kept up for a second, since a GPU at its power limit slows down."""
-    n, seconds = 2048 if device.type == "cpu" else 8192, []
+    n = 2048 if device.type == "cpu" else 8192
+    seconds: list[float] = []
     a, b = torch.randn(2, n, n, device=device, dtype=dtype)
     while sum(seconds) < 1 or len(seconds) < 3:
         began = now(device)
@@ -84,25 +85,25 @@ def time_stages(world: World, guidance: Guide | None, chunks: int = 20) -> Repor
 
     sampler, (first, *others) = world.card.sampler, world.card.examples
     rollout, warm = Rollout(world), sampler.context_frames // sampler.chunk_frames + 1
+    actions = world.card.actions.typical.expand(world.chunk_pictures, -1) if world.card.actions else None
     with timed("first chunk"):
-        rollout.step(first)
-    with (
-        TemporaryDirectory() as folder,
-        closing(VideoWriter(Path(folder, "v.mp4"), world.card.size, world.card.fps)) as video,
-    ):
+        rollout.step(first, actions=actions)
+    with TemporaryDirectory() as folder, ExitStack() as stack:
+        if world.has_pictures:
+            video = stack.enter_context(closing(VideoWriter(Path(folder, "v.mp4"), world.card.size, world.card.fps)))
         for n in trange(warm + chunks, leave=False, unit="chunk"):
             if n == warm:
                 seconds = defaultdict(list, {"first chunk": seconds["first chunk"]})
             with timed("context pass"):
-                rollout.prepare(first)
+                rollout.prepare(first, actions)
             with timed("denoising"):
-                chunk = rollout.denoise(first)
+                chunk = rollout.denoise(first, actions=actions)
             if guidance:
                 with timed("guided denoising"):
-                    rollout.denoise(first, guidance)
+                    rollout.denoise(first, guidance, actions=actions)
             if world.corrector:
                 with timed("discrepancy"):
-                    rollout.measure(chunk.prompts, "monitor")(chunk.latent)
+                    rollout.measure(chunk.prompts, "monitor", actions=chunk.actions)(chunk.latent)
             with timed("decoding"):
                 frames = rollout.frames(chunk)
             if world.has_pictures:
@@ -114,8 +115,8 @@ def time_stages(world: World, guidance: Guide | None, chunks: int = 20) -> Repor
         with timed("text"):
             world.text_encoder.embed(world.text_encoder.read(prompt, False).text)
         with timed("switch"):
-            rollout.prepare(prompt)
-        rollout.commit(rollout.denoise(prompt, last_step=1))
+            rollout.prepare(prompt, actions)
+        rollout.commit(rollout.denoise(prompt, actions=actions, last_step=1))
 
     median = {stage: statistics.median(times) for stage, times in seconds.items()}
     median["text"] = seconds["text"][0] if others else 0  # Later ones may come from a cache.

@@ -14,12 +14,12 @@ from safetensors.torch import save_file
 
 import cycleworld_core as cw
 from cycleworld_app.web import form, server
-from cycleworld_app.web.actions import files, playing, settings, steering
+from cycleworld_app.web.actions import files, playing, runs, settings, steering
 from cycleworld_app.web.tab import FORGET_AFTER, MAX_VIDEOS, Tabs
 from cycleworld_app.web.worlds import WorldLoader
 from cycleworld_core.io.video import read_pictures
 from cycleworld_core.worlds import catalogue
-from support import RED, ROOT
+from support import RED, ROOT, close
 
 TOOLS = {"branch_prompt": "", "keep_later": True, "inspect_side": "right"}
 
@@ -173,10 +173,20 @@ def test_an_opened_run_waits_and_repeats_even_with_settings_that_the_page_lacks(
     for guidance in (None, cw.Guidance(3, target="clean"), cw.Guidance(scale=0.2, target="clean")):
         rollout.step(RED, guidance)
     cw.Run.save(tmp_path, rollout, cw.Timeline({0: RED}, 3))
-    page.do(files.open_run, run=[upload(path) for path in tmp_path.iterdir()])
+    page.do(runs.open_run, run=[upload(path) for path in tmp_path.iterdir()])
     assert page.play_on().made == 3 and page.values["seed"] == 4
     page.do(steering.branch, branch_at=0)
     assert torch.equal(page.play_on().sides[0].rollout.latents[:, :9], rollout.latents)
+
+
+@pytest.mark.parametrize("name", ["run-1", "run-1-misread"])
+def test_a_run_of_the_first_release_opens_and_repeats(page, name):
+    folder = ROOT / "tests" / "stored" / name
+    changes = page.do(runs.open_run, run=[upload(path) for path in folder.iterdir()])
+    assert "fault" not in changes["reading"]
+    page.do(steering.branch, branch_at=0)
+    saved = cw.Run.load(folder).latents
+    close(page.play_on().sides[0].rollout.latents[:, : saved.shape[1]], saved, 1e-2)
 
 
 def test_a_run_of_other_weights_plays_and_exports_but_does_not_branch(page, worlds, tmp_path):
@@ -184,7 +194,7 @@ def test_a_run_of_other_weights_plays_and_exports_but_does_not_branch(page, worl
     rollout.step(RED), rollout.step(RED), rollout.step(RED)
     cw.Run.save(tmp_path, rollout)
     page.play(prompts="a green ball")
-    changes = page.do(files.open_run, run=[upload(path) for path in tmp_path.iterdir()])
+    changes = page.do(runs.open_run, run=[upload(path) for path in tmp_path.iterdir()])
     assert "played but not repeated" in changes["notice"] and len(changes["chart"].data[0].y) == 2
     video = files.download(page.tab, page.values, ".mp4")["file"]
     assert len(list(read_pictures(Path(video)))) == 36

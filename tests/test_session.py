@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import cycleworld_core as cw
+from cycleworld_app.widget import Playground
 from cycleworld_core.errors import explain
 from cycleworld_core.io.notation import parse_blend, parse_timeline
 from cycleworld_core.io.video import read_pictures
@@ -84,6 +85,13 @@ def test_an_edit_changes_only_what_has_not_played(steered):
     assert torch.equal(latents(finish(session.branch(0), ON)), latents(session))
     session.retime(cw.Timeline({0: RED}, 1))
     assert session.finished and session.timeline.seconds == 6
+
+
+def test_a_live_prompt_outlasts_an_edit_only_while_it_is_in_force(steered):
+    for at, expected in ((3, "gravity pulls left"), (5, RED)):
+        session = steered.branch(at)
+        session.retime(cw.Timeline({0: RED}, 4.5))
+        assert session.timeline.at(4) == {expected: 1}
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=5), st.integers(0, 19))
@@ -276,3 +284,11 @@ def test_guidance_repairs_an_erasure_in_islands(islands):
     session.disturb(cw.Disturbance("erase", (0.25, 0.25, 0.75, 0.75)))
     guided, unguided = (side.errors()[-1] for side in finish(session, cw.default_guidance(islands)).sides)
     assert guided < 0.02 and unguided > 0.1
+
+
+def test_the_widget_compares_where_guidance_is_known_to_help(islands, world):
+    assert not Playground(world).compare.value
+    playground = Playground(islands.resized((32, 32)))
+    playground.step(), playground.step()
+    assert playground.session.labels == ["CGI η 10", "CGI off"] and "CGI off" in playground.labels.value
+    assert list(playground.chart.data[2].y) == playground.session.sides[0].errors()

@@ -27,10 +27,11 @@ except ImportError as error:
     raise Refusal("The notebook playground needs: pip install ipywidgets anywidget") from error
 
 WIDTH = 640  # pixels
+LABEL = {"description_width": "92px"}
 
 
 def _described(control: Control) -> dict[str, Any]:
-    return {"description": control.label, "tooltip": control.meaning}
+    return {"description": control.label, "tooltip": control.meaning, "style": LABEL}
 
 
 class Playground(w.VBox):
@@ -54,7 +55,9 @@ class Playground(w.VBox):
         self.every = w.FloatText(switch_every, **_described(controls.EVERY))
         self.seconds = w.FloatText(seconds, **_described(controls.DURATION))
         self.seed = w.IntText(seed, **_described(controls.SEED))
-        self.live = w.Text(description="Live prompt", placeholder="Type, then press Enter", continuous_update=False)
+        self.live = w.Text(
+            description="Live prompt", placeholder="Type, then press Enter", continuous_update=False, style=LABEL
+        )
         self.live.observe(lambda _: self._say(), "value")
         play, stop = w.Button(description="Play", button_style="primary"), w.Button(description="Stop")
         play.on_click(lambda _: self.play())

@@ -71,9 +71,9 @@ def write_gif(video: Video[Side], path: Path, width: int, speed: int = 1, colour
 def write_strip(video: Video[Side], path: Path, columns: int = 6) -> None:
     """A row for each side, of pictures at even distances from the first to the last."""
     starts = [video.sides[0].picture_count(index) for index in range(video.made + 1)]
-    numbers = np.unique(np.linspace(0, starts[-1], columns).round().astype(int).clip(max=starts[-1] - 1))
+    numbers = np.unique(np.linspace(0, starts[-1], columns).round().astype(int))
     chosen: list[list[Frames]] = []
-    for n in numbers:
+    for n in numbers.clip(max=starts[-1] - 1):  # The last picture lasts until the end.
         index = bisect_right(starts, n) - 1
         chosen.append([frames[n - starts[index]] for frames in video.pictures(index)])
     labels = video.labels

@@ -132,9 +132,11 @@ class Session(Video[Generated]):
         return self._replan(self.plan, {**self._live_prompts, self._next_chunk(): as_blend(prompt)}, spoken=True)
 
     def retime(self, timeline: Timeline) -> None:
-        """Replace the plan from the next chunk on. Prompts given with `say` stay."""
+        """Replace the plan from the next chunk on. A prompt given with `say` stays while it is in force."""
         timeline.check(self.world)
-        self._replan(timeline, self._live_prompts)
+        now = len(self.sides[0])
+        in_force = self.timeline.at(now * self.world.chunk_seconds)
+        self._replan(timeline, {n: blend for n, blend in self._live_prompts.items() if n >= now or blend == in_force})
 
     def disturb(self, disturbance: Disturbance) -> int:
         """Damage the next chunk, on every side. Returns its index."""

@@ -64,6 +64,10 @@ def defaults(worlds: WorldLoader, name: str) -> Values:
     }
 
 
+def settings(values: Values) -> Values:
+    return {name: values[name] for name in SETTINGS}
+
+
 def rivals(worlds: WorldLoader, name: str) -> list[str]:
     """The comparisons that this world allows."""
     world, choices = worlds.get(name), [NO_RIVAL]

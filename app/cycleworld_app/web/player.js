@@ -50,7 +50,7 @@ function receive(message) {
 function obey(cue) {
   if (place.id !== video.id) Object.assign(place, { id: video.id, head: 0 });
   if (place.cue === cue.id) return;
-  Object.assign(place, { cue: cue.id, playing: cue.play, head: Math.max(cue.picture ?? place.head, cue.notBefore ?? 0) });
+  Object.assign(place, { cue: cue.id, playing: cue.play, head: Math.max(cue.picture ?? place.head, cue.atLeast) });
 }
 
 function ask() {

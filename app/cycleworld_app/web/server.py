@@ -11,7 +11,7 @@ from typing import Any
 import gradio as gr
 
 from cycleworld_app.web import form, screen
-from cycleworld_app.web.actions import files, playing, settings, steering
+from cycleworld_app.web.actions import files, playing, runs, settings, steering
 from cycleworld_app.web.form import Values
 from cycleworld_app.web.layout import Layout, resource
 from cycleworld_app.web.screen import Changes
@@ -117,7 +117,7 @@ def _wire(page: gr.Blocks, wiring: Wiring) -> None:
     imported, choices = (*form.PLAN, *files.SCRIPT_PARTS), ["script_lines", "script_video"]
     on([ui.script.upload], files.upload_script, imported, ["script"])
     on([ui.script_lines.input, ui.script_video.input], files.import_script, imported, choices, **latest)
-    on([ui.run.upload], files.open_run, everything, ["run"])
+    on([ui.run.upload], runs.open_run, everything, ["run"])
 
     shown_above = (ui.compare, ui.play_start, ui.disturb, ui.branch, ui.beside)
     gr.on([*(button.click for button in shown_above), ui.run.upload], None, js=TO_TOP)

@@ -2,12 +2,13 @@
 
 import re
 import secrets
+import shutil
 import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 from cycleworld_app.web import form
@@ -102,8 +103,15 @@ class Tab:
         self.entries.sort(key=lambda each: each is entry)
         self.order(play=True, picture=picture)
 
-    def order(self, play: bool, picture: int | None = None) -> None:
-        self.cue = {"id": secrets.token_hex(6), "play": play, "picture": picture}
+    def order(self, play: bool, picture: int | None = None, at_least: int = 0) -> None:
+        """Have the player play or pause, from this picture or from where it is."""
+        self.cue = {"id": secrets.token_hex(6), "play": play, "picture": picture, "atLeast": at_least}
+
+    def leave_settings(self, values: Values) -> None:
+        """The controls are about to be replaced. Their world and the video that is shown remember them."""
+        self.drafts[values["world"]] = form.settings(values)
+        if self.shown and self.shown.settings["world"] == values["world"]:
+            self.shown.settings = form.settings(values)
 
     def halt(self) -> None:
         """Stop generating, and give up the slot and the caches."""
@@ -116,6 +124,13 @@ class Tab:
         self.halt()
         self.entries, self.shown = [], None
         self._files.cleanup()
+
+    # Files
+
+    def keep(self, uploads: Sequence[dict[str, Any]]) -> list[Path]:
+        """Copies in one new folder, since Gradio clears its own uploads away."""
+        folder = mkdtemp(dir=self.folder)
+        return [Path(shutil.copy(upload["path"], folder)) for upload in uploads]
 
     def without_paths(self, message: object) -> str:
         """Visitors know their files by name, and should not learn the server's folders."""

@@ -28,7 +28,7 @@ def play(tab: Tab, values: Values) -> Changes:
     if values["rival"] == form.CGI_OFF and not acts(tab.guidance(values)):
         remarks.append("Both sides are the same until you turn CGI on.")
     notice = escape(" ".join(remarks).strip())
-    tab.add(Entry(session, settings.of(values), notice=notice, running=True))
+    tab.add(Entry(session, form.settings(values), notice=notice, running=True))
     return screen.everything(tab) | {"cgi": values["cgi"]}
 
 
@@ -105,15 +105,14 @@ def return_to_video(tab: Tab, values: Values) -> Changes:
     entry = tab.find(values["videos"])
     if entry is tab.shown:
         return {}
-    if tab.shown and tab.shown.settings["world"] == values["world"]:
-        tab.shown.settings = settings.of(values)
+    tab.leave_settings(values)
     tab.show(entry)
-    return settings.show(tab, entry.settings, leaving=values) | screen.everything(tab)
+    return settings.show(tab, entry.settings) | screen.everything(tab)
 
 
 def play_beside(tab: Tab, values: Values) -> Changes:
     mine, other = tab.entry, tab.find(values["other_video"])
     origin = f"video {other.number} beside video {mine.number}"
     notice = f"Video {other.number} is on the left, and video {mine.number} on the right."
-    tab.add(Entry(mine.video.beside(other.video), settings.of(values), origin, notice))
+    tab.add(Entry(mine.video.beside(other.video), form.settings(values), origin, notice))
     return screen.everything(tab)

@@ -20,10 +20,6 @@ WORLD_PARTS = ("world_choice", "about", "sketch", "start_view", "start_remove", 
 PARTS = (*form.SETTINGS, *REMARKS, *WORLD_PARTS)
 
 
-def of(values: Values) -> Values:
-    return {name: values[name] for name in form.SETTINGS}
-
-
 def with_cgi_for_rival(values: Values) -> Values:
     """Another η or corrector is compared with guidance, not with none."""
     return values | {"cgi": True} if values["rival"] in (form.OTHER_ETA, form.OTHER_CORRECTOR) else values
@@ -34,14 +30,12 @@ def restore(tab: Tab, values: Values) -> Changes:
     saved, changes = json.loads(values["saved"] or "{}"), {}
     if saved.get("world") in tab.worlds.playable:
         tools = {name: saved[name] for name in form.TOOLS if name in saved}
-        changes = tools | show(tab, of(form.defaults(tab.worlds, saved["world"]) | saved))
+        changes = tools | show(tab, form.settings(form.defaults(tab.worlds, saved["world"]) | saved))
     return changes | screen.everything(tab)
 
 
-def show(tab: Tab, settings: Values, leaving: Values | None = None) -> Changes:
+def show(tab: Tab, settings: Values) -> Changes:
     """Put these settings into the controls, with the choices and limits of their world."""
-    if leaving:
-        tab.drafts[leaving["world"]] = of(leaving)
     name = tab.world_name = settings["world"]
     world, correctors = tab.worlds.get(name), tab.worlds.correctors(name)
     properties = control_properties(tab, name)
@@ -81,8 +75,9 @@ def choose_world(tab: Tab, values: Values) -> Changes:
     name = values["world_choice"]
     if name == values["world"]:
         return {}
+    tab.leave_settings(values)
     try:
-        changes = show(tab, tab.drafts.get(name) or form.defaults(tab.worlds, name), leaving=values)
+        changes = show(tab, tab.drafts.get(name) or form.defaults(tab.worlds, name))
     except Refusal as error:
         return {"world_choice": values["world"], "size_remark": views.fault(error)}
     return changes if tab.shown else changes | screen.everything(tab)

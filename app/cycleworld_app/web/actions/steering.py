@@ -51,8 +51,7 @@ def _watch_it_act(tab: Tab) -> Changes:
     """Steering acts on the next new chunk, so a player that was paused or rewound goes on from there."""
     entry = tab.entry
     entry.running, entry.note = True, ""
-    tab.order(play=True)
-    tab.cue["notBefore"] = entry.video.sides[0].picture_count(max(0, entry.video.made - 2))
+    tab.order(play=True, at_least=entry.video.sides[0].picture_count(max(0, entry.video.made - 2)))
     return screen.status(tab)
 
 
@@ -90,7 +89,7 @@ def branch(tab: Tab, values: Values) -> Changes:
     disturbances = sum(n >= at for n in session.disturbances)
     if prompts or disturbances:
         sentences.append(f"It keeps {_count(prompts, 'later prompt')} and {_count(disturbances, 'disturbance')}.")
-    child = Entry(session, settings.of(values), where, " ".join(sentences), running=True)
+    child = Entry(session, form.settings(values), where, " ".join(sentences), running=True)
     tab.add(child, picture=session.sides[0].picture_count(max(0, at - 1)))
     return screen.everything(tab) | {"cgi": values["cgi"]}
 

@@ -218,7 +218,7 @@ def test_variants_compare_under_a_lora_and_a_bad_upload_replaces_nothing(page, t
 
 def test_a_failure_is_shown_and_the_video_can_go_on(page, monkeypatch):
     def fail(*_):
-        raise torch.OutOfMemoryError
+        raise torch.OutOfMemoryError("CUDA out of memory")
 
     with monkeypatch.context() as patch:
         patch.setattr(cw.Guidance, "__call__", fail)

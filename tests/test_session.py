@@ -144,16 +144,21 @@ def test_each_side_of_a_comparison_is_the_video_that_it_would_be_alone(world, in
 def test_exports_open_again(steered, world, tmp_path):
     session = steered.branch(6)
     session.retime(cw.Timeline(PLAN.segments, 6))
-    session.say("- gravity pulls right")
+    session.say("gravity pulls right")
     finish(session, ON)
     paths = {ending: session.export(tmp_path / f"x.{ending}") for ending in ("mp4", "gif", "csv", "json", "zip")}
     assert len(list(read_pictures(paths["mp4"]))) == Image.open(paths["gif"]).n_frames == 96
     assert cw.read_script(paths["json"]).videos == [session.timeline]
     rows = list(csv.DictReader(paths["csv"].read_text("utf-8-sig").splitlines()))
     assert [float(row["discrepancy"]) for row in rows[1:]] == [c.discrepancy for c in session.sides[0].history[1:]]
-    assert rows[-1]["prompt"].startswith("'-") and [row["eta"] for row in rows[:3]] == ["", "", "5"]
+    assert [row["eta"] for row in rows[:3]] == ["", "", "5"]
     opened = Session.open(cw.Run.unpack(paths["zip"], tmp_path / "opened"), world)
     assert torch.equal(latents(finish(opened.branch(0), ON)), latents(session))
+
+
+def test_a_prompt_is_no_formula_in_a_spreadsheet(tmp_path):
+    session = finish(Session.begin(cw.load_world("pendulum"), cw.Timeline({0: "=1+1 go"}, 0.75)), None)
+    assert ",'=1+1 go," in session.export(tmp_path / "x.csv").read_text("utf-8-sig")
 
 
 def test_a_comparisons_files_hold_both_sides_under_their_names(compared, world, tmp_path):

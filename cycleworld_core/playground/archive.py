@@ -6,7 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from cycleworld_core.errors import Refusal, require
-from cycleworld_core.io.run import FILES, MAX_PACKED, RECORD, Run
+from cycleworld_core.io.recording import FILES, RECORD
+from cycleworld_core.io.run import MAX_PACKED, Run
 from cycleworld_core.playground.sides import Side
 from cycleworld_core.playground.video import Video
 

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from cycleworld_core.domain import Domain
 from cycleworld_core.errors import require
-from cycleworld_core.io.run import FILES, Run
+from cycleworld_core.io.recording import FILES
+from cycleworld_core.io.run import Run
 from cycleworld_core.models.world import World
 from cycleworld_core.sampling.chunk import Chunk
 from cycleworld_core.sampling.rollout import Rollout

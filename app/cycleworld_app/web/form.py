@@ -43,7 +43,7 @@ REGIONS = {
 
 def defaults(worlds: WorldLoader, name: str) -> Values:
     """Where a world has a guidance that is known to help, Play shows it beside none."""
-    world, correctors = worlds.get(name), worlds.correctors(name) or [None]
+    world, correctors = worlds.get(name), worlds.correctors(name)
     (guidance, guided), (prompts, seconds) = worlds.guidance(world), controls.example(world)
     return {
         "cgi": guided,
@@ -54,13 +54,13 @@ def defaults(worlds: WorldLoader, name: str) -> Values:
         "seed": 0,
         "world": name,
         "variant": world.variant,
-        "corrector": correctors[0],
+        "corrector": correctors[0] if correctors else None,
         "width": world.card.size[0],
         "height": world.card.size[1],
         "rival": CGI_OFF if guided else NO_RIVAL,
         "rival_eta": 3,
         "rival_variant": next((v for v in reversed(world.variants) if v != world.variant), world.variant),
-        "rival_corrector": correctors[-1],
+        "rival_corrector": correctors[-1] if correctors else None,
     }
 
 

@@ -22,6 +22,7 @@ from cycleworld_core.errors import Refusal, explain
 Action = Callable[[Tab, Values], Changes]
 REMEMBERED = (*form.SETTINGS, *form.TOOLS)
 WORKERS = 24
+LATEST: dict[str, Any] = {"trigger_mode": "always_last"}  # By default, Gradio drops an event while one is pending.
 REMEMBER = "(...values) => cycleworld.remember(values)"
 TO_TOP = "() => cycleworld.showPlayer()"
 
@@ -69,7 +70,7 @@ class Wiring:
 
 def _wire(page: gr.Blocks, wiring: Wiring) -> None:
     ui, on = wiring.ui, wiring.on
-    everything, latest = (*screen.PARTS, *settings.PARTS), {"trigger_mode": "always_last"}
+    everything = (*screen.PARTS, *settings.PARTS)
 
     # The browser keeps the controls' values, and hands them back when the page loads again.
     remembered, names = wiring.components(REMEMBERED), json.dumps(REMEMBERED)
@@ -85,23 +86,23 @@ def _wire(page: gr.Blocks, wiring: Wiring) -> None:
     on([ui.player.pull], playing.pull, generates=True, trigger_mode="multiple")
     on([ui.stop.click], playing.stop)
     on([ui.player.resume], playing.resume)
-    on([ui.player.rest], playing.score, **latest)
-    on([ui.videos.input], playing.return_to_video, everything, ["videos"], **latest)
+    on([ui.player.rest], playing.score, **LATEST)
+    on([ui.videos.input], playing.return_to_video, everything, ["videos"], **LATEST)
     on([ui.beside.click], playing.play_beside, reads=["other_video"])
 
     on([ui.live.submit], steering.say, (*screen.PARTS, "live"), ["live"])
-    on([ui.quick.press], steering.say_quick_prompt, **latest)
-    on([ui.prompts.blur, ui.every.blur, ui.every.submit, ui.seconds.blur, ui.seconds.submit], steering.retime, **latest)
+    on([ui.quick.press], steering.say_quick_prompt, **LATEST)
+    on([ui.prompts.blur, ui.every.blur, ui.every.submit, ui.seconds.blur, ui.seconds.submit], steering.retime, **LATEST)
     on([ui.disturb.click], steering.disturb)
     on([ui.branch.click], steering.branch, starting)
     on([ui.inspect.click], steering.inspect, ("cycle", "steps"), ["inspect_side"], generates=True)
 
     remarked = wiring.components((*form.PLAN, "eta", "k", "first", "last", "width", "height"))
-    on([each.change for each in remarked], settings.remarks, settings.REMARKS, **latest)
-    on([ui.width.blur, ui.height.blur], settings.show_uploads, settings.WORLD_PARTS, **latest)
-    chosen = on([ui.world_choice.input], settings.choose_world, everything, ["world_choice"], **latest)
+    on([each.change for each in remarked], settings.remarks, settings.REMARKS, **LATEST)
+    on([ui.width.blur, ui.height.blur], settings.show_uploads, settings.WORLD_PARTS, **LATEST)
+    chosen = on([ui.world_choice.input], settings.choose_world, everything, ["world_choice"], **LATEST)
     chosen.then(None, remembered, js=REMEMBER)
-    on([ui.corrector.input], settings.choose_corrector, (*form.GUIDANCE, "rival_corrector"), **latest)
+    on([ui.corrector.input], settings.choose_corrector, (*form.GUIDANCE, "rival_corrector"), **LATEST)
     on([ui.budget.press], settings.choose_budget, form.GUIDANCE)
 
     downloads = [(ui.download, ".mp4"), *((button, ending) for ending, button in ui.exports.items())]
@@ -109,14 +110,14 @@ def _wire(page: gr.Blocks, wiring: Wiring) -> None:
         made = on([button.click], partial(files.download, ending=ending), ["file"])
         made.then(None, ui.file, ui.file, js="(file) => cycleworld.download(file)")
     on([ui.start.upload], files.upload_start, settings.WORLD_PARTS, ["start"])
-    on([ui.sketch.drawn], files.draw_start, settings.WORLD_PARTS, **latest)
+    on([ui.sketch.drawn], files.draw_start, settings.WORLD_PARTS, **LATEST)
     on([ui.sketch.cleared], files.remove_start, settings.WORLD_PARTS)
     on([ui.start_remove.click], files.remove_start, settings.WORLD_PARTS)
     on([ui.lora.upload], files.upload_lora, settings.WORLD_PARTS, ["lora"])
     on([ui.lora_remove.click], files.remove_lora, settings.WORLD_PARTS)
     imported, choices = (*form.PLAN, *files.SCRIPT_PARTS), ["script_lines", "script_video"]
     on([ui.script.upload], files.upload_script, imported, ["script"])
-    on([ui.script_lines.input, ui.script_video.input], files.import_script, imported, choices, **latest)
+    on([ui.script_lines.input, ui.script_video.input], files.import_script, imported, choices, **LATEST)
     on([ui.run.upload], runs.open_run, everything, ["run"])
 
     shown_above = (ui.compare, ui.play_start, ui.disturb, ui.branch, ui.beside)

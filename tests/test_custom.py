@@ -80,6 +80,7 @@ def test_training_ends_with_its_variants_a_report_and_a_strip(fit):
     assert set(world.variants) == {"ccl", "baseline", "untuned"} and world.corrector.kind == "local"
     assert cw.default_guidance(world) is None  # Two videos cannot show a gain.
     assert set(json.loads((fit / "drift.json").read_text())["arms"]) == {"off", "cgi", "repetition"}
+    assert "ccl, minus baseline" in json.loads((fit / "variants.json").read_text())["rows"]
     assert (fit / "strip.png").read_bytes().startswith(b"\x89PNG")
 
 

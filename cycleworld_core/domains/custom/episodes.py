@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from tqdm.auto import tqdm
 
 from cycleworld_core.io.pictures import as_seen
 from cycleworld_core.io.states import Columns
@@ -34,7 +35,7 @@ class Episode:
     """Its own rate, if it has one and is not resampled."""
 
     def count(self, at_most: int | None = None) -> int:
-        return sum(1 for _ in islice(self.observations((16, 16)), at_most))
+        return sum(1 for _ in in_sight(islice(self.observations((16, 16)), at_most), "counting"))
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ class Found:
     """The names of the tables' states and actions."""
     whole: bool = True
     """Whether every column and array of those files is a state."""
+
+
+def in_sight(observations: Iterable[NDArray[Any]], doing: str) -> Iterable[NDArray[Any]]:
+    """With a line of progress if the episode takes a while."""
+    return tqdm(observations, doing, leave=False, delay=2, mininterval=1, unit=" pictures")
 
 
 def fit_all(observations: Iterable[NDArray[Any]], size: Size | None) -> Iterator[NDArray[Any]]:

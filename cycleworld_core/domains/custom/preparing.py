@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from cycleworld_core.domains.custom.codecs import fit_codec, frame_count, psnr, round_trip
 from cycleworld_core.domains.custom.datasets import Dataset
-from cycleworld_core.domains.custom.episodes import SHORTEST
+from cycleworld_core.domains.custom.episodes import SHORTEST, in_sight
 from cycleworld_core.domains.custom.store import INDEX, Index, Span, Split, Store
 from cycleworld_core.evaluation.figures import strip
 from cycleworld_core.io.files import replacing, write_json
@@ -34,7 +34,8 @@ def prepare(
     if not (folder / "codec" / "config.json").exists():
         spans = [Span(n) for n in range(len(episodes))] if fit_all else split.training
         bar = tqdm(spans, "fitting the codec", leave=False, delay=1)
-        save_part(fit_codec(store.codec, (_observations(data, span) for span in bar)), folder / "codec")
+        seen = (in_sight(_observations(data, span), "reading") for span in bar)
+        save_part(fit_codec(store.codec, seen), folder / "codec")
     codec = load_part(folder / "codec", Codec, device=device)  # type: ignore[type-abstract]
     if data.has_pictures:
         _judge(codec, data, split, folder.parents[1] / "codec.png", device)

@@ -1,6 +1,7 @@
 """The last step of training: the drift report, and one held-out episode beside its unguided and guided copies."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,21 +14,23 @@ from torch import Tensor
 
 from cycleworld_core.domains.custom.domain import ENOUGH
 from cycleworld_core.domains.custom.truth import footage
+from cycleworld_core.evaluation.comparison import compare
 from cycleworld_core.evaluation.drift import measure_drift
 from cycleworld_core.evaluation.figures import strip
-from cycleworld_core.evaluation.report import Curve, Report, world_settings
+from cycleworld_core.evaluation.report import Curve, Report
 from cycleworld_core.evaluation.trials import TEST_SEEDS, Protocol, play
-from cycleworld_core.io.files import read_json, replacing
+from cycleworld_core.io.files import replacing
 from cycleworld_core.io.text import read_text
 from cycleworld_core.models.world import World
 from cycleworld_core.sampling.guiding import preferred_guidance
+from cycleworld_core.worlds.loading import load_world
 
 COLUMNS, FEATURES = 6, 6  # of the strip
 log = logging.getLogger(__name__)
 
 
 def summarise(world: World, tuning: Protocol, folder: Path) -> None:
-    """Write `drift` and `strip.png`, unless they are there for these weights."""
+    """Write `drift`, `strip.png` and, after CCL, `variants` beside the world."""
     held_out = footage(world, "report")
     chunks = held_out.horizon(tuning.seconds, ENOUGH) if held_out else 0
     if chunks < 2 or not world.corrector:
@@ -35,14 +38,30 @@ def summarise(world: World, tuning: Protocol, folder: Path) -> None:
         return
     seconds = max(1.5, chunks * world.chunk_seconds)
     protocol = replace(tuning, seeds=2 * tuning.seeds, seconds=seconds, first_seed=TEST_SEEDS)
-    report = folder / "drift.json"
-    if not report.exists() or read_json(report).get("settings", {}).get("weights") != world_settings(world)["weights"]:
-        log.warning("Measuring the drift on held-out data.")
+
+    def drift() -> Report:
         with replacing(folder / "strip.png") as partial:
             side_by_side(world, protocol).savefig(partial, format="png", dpi=100)
-        measure_drift(world, protocol).save(folder, "drift", overwrite=True)
-    log.warning("%s", read_text(folder / "drift.md").partition("\n\nSettings.")[0])
+        return measure_drift(world, protocol)
+
+    def variants() -> Report:
+        names = sorted(world.variants, key=lambda name: name != "baseline")
+        arms = {name: (load_world(folder / "world", variant=name, device=world.device), None) for name in names}
+        return compare(world, arms, protocol.seeds, seconds, title="Variants, unguided")
+
+    if len(world.variants) > 1:
+        _show(folder, "variants", variants)
+    _show(folder, "drift", drift)
     log.warning("See %s and %s.", folder / "drift.png", folder / "strip.png")
+
+
+def _show(folder: Path, name: str, measure: Callable[[], Report]) -> None:
+    """A report that is newer than the world is not measured again."""
+    path = folder / f"{name}.json"
+    if not path.exists() or path.stat().st_mtime_ns < (folder / "world").stat().st_mtime_ns:
+        log.warning("Measuring the %s on held-out data.", name)
+        measure().save(folder, name, overwrite=True)
+    log.warning("%s", read_text(folder / f"{name}.md").partition("\n\nSettings.")[0])
 
 
 @torch.no_grad()

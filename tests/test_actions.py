@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -286,3 +287,13 @@ def test_a_space_is_pinned_free_by_default_and_refused_clearly(monkeypatch):
         tool["publish"]("full/demo")
     with pytest.raises(tool["NotPublished"], match="--hardware"):
         tool["publish"]("user/demo", world="longlive")
+
+
+@pytest.mark.parametrize("zero_gpu", ["true", ""])
+def test_on_zero_gpu_the_launcher_declares_the_function_that_it_demands(monkeypatch, zero_gpu):
+    declared = []
+    monkeypatch.setitem(sys.modules, "spaces", SimpleNamespace(GPU=declared.append))
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setenv("SPACES_ZERO_GPU", zero_gpu)
+    runpy.run_path(str(ROOT / "app" / "launch.py"))
+    assert len(declared) == bool(zero_gpu)

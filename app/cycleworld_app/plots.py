@@ -168,5 +168,5 @@ def latent_sheet(latents: Sequence[Tensor], zoom: int = 6) -> Image.Image:
 
 
 def jpeg(picture: NDArray[np.uint8]) -> bytes:
-    Image.fromarray(picture).save(file := io.BytesIO(), "JPEG", quality=90, subsampling=0)
+    Image.fromarray(picture).save(file := io.BytesIO(), "JPEG", quality=80)
     return file.getvalue()

@@ -117,6 +117,21 @@ def test_clause_order_does_not_matter(colours, gravity, random):
     assert parse(random.choice([". ", " and ", ", ", " "]).join(clauses).upper()) == scene
 
 
+def test_a_later_prompt_cannot_add_a_ball_or_drop_gravity_by_omission(balls):
+    rollout = cw.Rollout(balls, decode=False)
+    rollout.step("a red ball"), rollout.step("a red ball")
+    with pytest.raises(cw.Refusal, match="only the first chooses"):
+        rollout.step("now a green ball")
+    with pytest.raises(cw.Refusal, match="only the first chooses"):
+        cw.Timeline.every(3, ["a red ball, gravity pulls down", "a green ball"]).check(balls)
+
+
+@pytest.mark.parametrize("prompt", ["a red ball and a ceiling", "a red ball with a floor", "a red ball, a lemon"])
+def test_a_thing_is_not_read_as_a_direction_or_a_colour(prompt):
+    with pytest.raises(cw.Refusal):
+        parse(prompt)
+
+
 def test_later_colours_are_listed_as_without_effect():
     reading = Lexicon(LexiconConfig()).read("a red ball, gravity pulls up", opening=False)
     assert (reading.text, reading.ignored) == ("gravity pulls up", ("red",))

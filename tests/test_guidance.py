@@ -221,10 +221,11 @@ def test_methods_that_differ_are_described_differently():
             *(cw.Method("mine", f) for f in (scaled(3), best_of_two)),
             lambda z, step: z + 1,
             lambda z, step: z - 1,
+            *(eval("lambda z, step: sum(S * z for _ in range(2))", {"S": s}) for s in (1, 2)),
         ]
 
     described = [json.dumps(describe_guidance(method)) for method in methods()]
-    assert len(set(described)) == 10 and described == [json.dumps(describe_guidance(m)) for m in methods()]
+    assert len(set(described)) == 12 and described == [json.dumps(describe_guidance(m)) for m in methods()]
 
 
 @pytest.mark.parametrize("wrong", [lambda z, step: z[:, :1], lambda z, step: z[0], lambda z, step: None])

@@ -107,6 +107,7 @@ def test_the_first_prompt_chooses_the_scenery(islands):
         ("don't fly north", '"hover"'),
         ("fly nroth", '"fly north"'),
         ("fly from the east", "not sure"),
+        ("turn right", "not sure"),
         ("fly north and south", "at once"),
         ("a desert", '"fly east over a desert"'),
     ],
@@ -148,10 +149,10 @@ def test_the_bound_is_tight_for_an_error_that_is_known(islands):
     assert row["last_bound"] == pytest.approx(3 * delta, rel=0.05)
 
 
-@pytest.mark.parametrize("ground, ink", [("white", "crimson"), ("black", "white")])
+@pytest.mark.parametrize("ground, ink", [("white", "crimson"), ("black", "white"), ("#14468a", "white")])
 def test_a_drawing_becomes_land_and_stays(islands, tmp_path, ground, ink):
     picture = Image.new("RGB", (300, 300), ground)
-    ImageDraw.Draw(picture).line([(80, 50), (80, 240), (220, 240)], ink, 40)
+    ImageDraw.Draw(picture).line([(80, 50), (80, 240), (220, 240)], ink, 12)
     picture.save(tmp_path / "L.png")
     rollout = fly(islands, cw.default_guidance(islands), 4, "hover", start=cw.read_start(islands, tmp_path / "L.png"))
     land = to_maps(rollout.latents)[0, -1, 0].numpy() > 0

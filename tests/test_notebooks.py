@@ -33,9 +33,8 @@ def test_a_notebook_runs(path, tmp_path):
 def test_the_commands_that_pages_and_notebooks_show_parse():
     cells = [cell.source for path in NOTEBOOKS for cell in nbformat.read(path, 4).cells]
     text = "\n".join([*cells, *(page.read_text("utf-8") for page in PAGES)]).replace("\\\n", " ")
-    commands = re.findall(r"^cycleworld (.*)", text, re.MULTILINE) + re.findall(
-        r"`cycleworld ([^`]* --out [^`]*)`", text
-    )
+    commands = re.findall(r"^cycleworld (.*)", text, re.MULTILINE)
+    commands += re.findall(r"`cycleworld ([^`]* --out [^`]*)`", text)
     assert len(commands) > 20
     for command in commands:
         build_parser().parse_args(shlex.split(command, comments=True))

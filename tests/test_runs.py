@@ -102,8 +102,9 @@ def test_a_users_method_is_recorded_by_name_and_code_and_repeats_when_given_agai
     assert [asdict(c.guidance) for c in run.chunks] == [describe_guidance(nudge(size)) for size in (0, 0.1, 0.2)]
     assert cw.Run.save(tmp_path / "b", run.rollout(balls)).chunks[2].guidance == run.chunks[2].guidance
     with pytest.raises(cw.Refusal, match="guided by nudge"):
-        run.repeat(balls)
-    assert torch.equal(list(run.repeat(balls, nudge(0.1)))[1].latent, rollout.history[1].latent)
+        run.repeat(balls, nudge(0), nudge(0.1))
+    again = run.repeat(balls, nudge(0.2), nudge(0), nudge(0.1))
+    assert torch.equal(torch.cat([chunk.latent for chunk in again], 1), rollout.latents)
 
 
 def test_actions_are_recorded_and_repeated(cli, tmp_path):

@@ -53,6 +53,11 @@ def describe_guidance(guide: Guide | None) -> dict[str, Any] | None:
     return {"custom": method_name(guide), "fingerprint": fingerprint.hexdigest()[:12]}
 
 
+def _names(code: CodeType) -> set[str]:
+    """Those that a function looks up, in its comprehensions and inner functions too."""
+    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
 def _contents(x: Any, depth: int, home: object) -> object:
     """What a value holds, without addresses. Globals are followed only in the method's own module."""
 
@@ -78,9 +83,9 @@ def _contents(x: Any, depth: int, home: object) -> object:
     if inspect.ismethod(x):
         return inner(x.__func__), inner(x.__self__)
     if inspect.isfunction(x):
-        seen = inspect.getclosurevars(x)
-        outside = seen.globals if inspect.getmodule(x) is home else {}
-        return [inner(part) for part in (x.__code__, x.__defaults__, x.__kwdefaults__, seen.nonlocals, outside)]
+        names = sorted(_names(x.__code__) & x.__globals__.keys()) if inspect.getmodule(x) is home else []
+        outside = {name: x.__globals__[name] for name in names} | dict(inspect.getclosurevars(x).nonlocals)
+        return [inner(part) for part in (x.__code__, x.__defaults__, x.__kwdefaults__, outside)]
     if isinstance(x, Mapping):
         return [(inner(key), inner(value)) for key, value in x.items()]
     if isinstance(x, list | tuple):

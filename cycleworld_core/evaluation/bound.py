@@ -14,6 +14,7 @@ from cycleworld_core.evaluation.statistics import Tally
 from cycleworld_core.evaluation.trials import Protocol, play, reverses
 from cycleworld_core.models.world import World
 
+VIDEOS = 8  # at a time, since each is held several times over
 LARGEST = 1e300  # JSON has no infinity.
 
 
@@ -34,18 +35,23 @@ def growth(c: float, n: int) -> float:
 def horizon_bound(c: float, delta: float, epsilon: float, n: int, start: float = 0.0) -> float:
     """Corollary 1: e_n ≤ Cⁿ·e_0 + (δ + ε_R)·growth."""
     power = math.exp(n * math.log(c)) if math.isfinite(total := growth(c, n)) else math.inf
-    return (start and start * power) + (delta + epsilon and (delta + epsilon) * total)
+    return _product(start, power) + _product(delta + epsilon, total)
 
 
 def advantage(c: float, unconstrained: float, constrained: float, n: int) -> float:
     """Proposition 1: how much lower the bound is for a smaller worst cycle distance."""
-    return unconstrained - constrained and (unconstrained - constrained) * growth(c, n)
+    return _product(unconstrained - constrained, growth(c, n))
+
+
+def _product(size: float, factor: float) -> float:
+    """0 stays 0, even where the factor is infinite."""
+    return size * factor if size else 0.0
 
 
 @torch.no_grad()
 def measure_bound(world: World, protocol: Protocol, guidance: Guide) -> Report:
     """Each video starts from a true chunk, so e_0 = 0."""
-    batches = [_terms(world, protocol, seeds, guidance) for seeds in protocol.batches(world)]
+    batches = [_terms(world, protocol, seeds, guidance) for seeds in protocol.batches(world, VIDEOS)]
     terms = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
     epsilon, chunks = terms["ε_R"].max().item(), terms["ε_R"].shape[1] + 1
     lines, rows = dict[str, list[float]](), dict[str, dict[str, Cell]]()

@@ -68,11 +68,11 @@ def compare(
 ) -> Report:
     """Score every arm on the same seeds and prompts, and give each one's paired difference from the first.
 
-    keep: a folder in which finished arms wait, so that a comparison that was stopped goes on from there.
+    keep: a folder in which finished arms wait for the others, so that a stopped comparison goes on from there.
     """
     protocol = Protocol(seeds, seconds, switch_every, first_seed)
     require(isinstance(arms, Mapping) and arms, 'Give the arms by name, as in {"off": None, "CGI": cw.Guidance()}.')
-    pairs = {name: arm if isinstance(arm, tuple) else (world, arm) for name, arm in arms.items()}
+    pairs = {str(name): arm if isinstance(arm, tuple) else (world, arm) for name, arm in arms.items()}
     for name, (other, guidance) in pairs.items():
         require(other.card.domain == world.card.domain, f"The arm {name} is of another domain, with other scores.")
         check_guidance(other, guidance)
@@ -80,6 +80,9 @@ def compare(
     for name, (other, guidance) in pairs.items():
         tallies[name], took = _kept_scores(other, protocol, guidance, keep)
         rows[name] = {**{key: tallies[name][key].estimate() for key in world.domain.scores}, "seconds": took}
+    if keep:
+        for pair in pairs.values():
+            _kept_path(*pair, protocol, keep).unlink(missing_ok=True)
     first, *others = tallies
     for name in others:
         differences = {key: tallies[name][key].estimate(tallies[first][key]) for key in world.domain.scores}
@@ -89,11 +92,15 @@ def compare(
     return Report(title, settings, rows, [f"{INTERVALS} Differences are paired. Better is, for {directions}."])
 
 
+def _kept_path(world: World, guidance: Guide | None, protocol: Protocol, folder: Path) -> Path:
+    return folder / f"arm-{seed_for(world_settings(world, guidance), protocol):x}.json"
+
+
 def _kept_scores(
     world: World, protocol: Protocol, guidance: Guide | None, keep: Path | None
 ) -> tuple[dict[str, Tally], float]:
     """The scores, and the seconds that they took."""
-    path = keep and keep / f"{seed_for(world_settings(world, guidance), protocol):x}.json"
+    path = _kept_path(world, guidance, protocol, keep) if keep else None
     if path and path.exists():
         kept = read_json(path)
         return {name: Tally(*np.array(pair)) for name, pair in kept["scores"].items()}, kept["seconds"]

@@ -26,6 +26,9 @@ def ablation(world: World, load: Loader, protocol: Protocol) -> Arms:
     worlds = {name: load(variant=name) for name in names}
     forms = {"": None, " + CGI": Guidance(), " + CGI, K = 4": Guidance(k=4), " + CGI, clean": Guidance(target="clean")}
     arms: Arms = {f"{name}{label}": (each, g) for label, g in forms.items() for name, each in worlds.items()}
+    if "untuned" in world.variants:
+        untuned = load(variant="untuned")
+        arms |= {"untuned": (untuned, None), "untuned + CGI": (untuned, Guidance())}
     first, base = next(iter(worlds.items()))
     for name in list(stored_correctors(base.folder))[1:] if base.folder else ():
         other = load(variant=first, corrector=name)

@@ -49,10 +49,10 @@ class Protocol:
         """When each prompt starts. The last has two chunks or more."""
         return np.arange(0, self.seconds - 1.49, self.switch_every).tolist()
 
-    def batches(self, world: World) -> Iterator[range]:
+    def batches(self, world: World, most: int | None = None) -> Iterator[range]:
         """As many seeds as the world has true videos for. With none, its domain says why at the first batch."""
         seeds = self.all_seeds[: world.domain.available(world, self) or None]
-        size = min(BATCH, max(1, int(BATCH_SECONDS / self.seconds)))
+        size = min(most or BATCH, max(1, int(BATCH_SECONDS / self.seconds)))
         return (seeds[i : i + size] for i in range(0, len(seeds), size))
 
 

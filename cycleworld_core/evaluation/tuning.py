@@ -31,20 +31,21 @@ def with_pairing(world: World, corrector: Corrector, pairing: Pairing) -> World:
 
 
 @torch.no_grad()
-def pair(world: World, corrector: Corrector, protocol: Protocol = TUNING) -> Pairing:
+def pair(world: World, corrector: Corrector, protocol: Protocol = TUNING, target: Target | None = None) -> Pairing:
     """The corrector's settings for this world's generator. It must be on the world's device.
 
     Without a truth the scales are derived, and CGI stays off: its gain cannot be shown.
+    target: the form of guidance to judge. By default, the one that suits the kind of corrector.
     """
     world = with_pairing(world, corrector, Pairing())
+    guidance = Guidance(target=target) if target else preferred_guidance(world)
     half = world.domain.available(world, replace(protocol, seeds=2 * protocol.seeds)) // 2
     if not half:
-        return Pairing(measure_scales(world))
+        return Pairing(measure_scales(world), preferred=asdict(guidance))
     protocol = replace(protocol, seeds=half)
     longest = measure_scales(world, share=1)
     scales = {t: tune_scale(world, Guidance(target=t), longest[t], protocol) for t in get_args(Target)}
     world = with_pairing(world, corrector, Pairing(scales))
-    guidance = preferred_guidance(world)
     if corrector.kind == "local":
         guidance = tune_updates(world, guidance, protocol)
     unseen = replace(protocol, first_seed=protocol.first_seed + protocol.seeds)

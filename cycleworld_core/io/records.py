@@ -80,7 +80,8 @@ class UnsavedGuide:
 
     def refusal(self) -> Refusal:
         return Refusal(
-            f"This run was guided by {self.custom}, whose code it does not hold. Pass it: run.repeat(world, method)."
+            f"This run was guided by {self.custom}, whose code it does not hold. "
+            "Pass it, with the code and settings that it had: run.repeat(world, method)."
         )
 
     def __call__(self, z: Tensor, step: Step) -> Tensor:

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cycleworld_core.cycle.guidance import Guide
-from cycleworld_core.cycle.methods import method_name
+from cycleworld_core.cycle.methods import describe_guidance
 from cycleworld_core.errors import Refusal, parsed, require
-from cycleworld_core.io.files import read_json, replacing
+from cycleworld_core.io.files import read_json
 from cycleworld_core.io.growing import read_grown
 from cycleworld_core.io.recording import FILES, FORMAT, LATENTS, RECORD, STATES, VIDEO, frames_file, recording
 from cycleworld_core.io.records import Contents, Origin, UnsavedGuide, require_recordable
@@ -74,11 +74,6 @@ class Run:
             timeline = contents.stored_timeline() or _timeline_of(chunks, origin.chunk_pictures / origin.fps)
         return cls(folder, origin, timeline, chunks, frames_file(data))
 
-    def pack(self, path: Path) -> None:
-        with replacing(Path(path)) as partial, zipfile.ZipFile(partial, "w") as archive:
-            for name in filter(lambda name: (self.folder / name).exists(), (RECORD, LATENTS, self.frames_file)):
-                archive.write(self.folder / name, name)
-
     @classmethod
     def unpack(cls, path: Path, folder: Path) -> "Run":
         """Open a zipped run folder. Only a run's own files are extracted."""
@@ -133,14 +128,16 @@ class Run:
 
     def repeat(self, world: World, *methods: Guide) -> Iterator[Chunk]:
         """Generate the run again from its recorded inputs. `methods` are those of your own that guided it."""
-        by_name = {method_name(method): method for method in methods}
+        given = [(describe_guidance(method) or {}, method) for method in methods]
 
         def guide(recorded: Guide | None) -> Guide | None:
             if not isinstance(recorded, UnsavedGuide):
                 return recorded
-            if recorded.custom not in by_name:
-                raise recorded.refusal()
-            return by_name[recorded.custom]
+            for described, method in given:
+                same_code = recorded.fingerprint in (None, described.get("fingerprint"))  # Format 1 holds none.
+                if same_code and recorded.custom == described.get("custom"):
+                    return method
+            raise recorded.refusal()
 
         rollout = self.rollout(world).branch(sum(not chunk.prompts for chunk in self.chunks))
         inputs = [(c.prompts, guide(c.guidance), c.disturbance, c.actions) for c in self.chunks[len(rollout) :]]

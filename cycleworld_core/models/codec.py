@@ -68,7 +68,7 @@ class Codec(nn.Module, ABC):
 
     def picture_count(self, frames: int) -> int:
         """How many pictures a video's first `frames` latent frames hold."""
-        missing = (self.pictures_per_frame - 1) * self.lone_first_picture
+        missing = self.pictures_per_frame - 1 if self.lone_first_picture else 0
         return max(0, frames * self.pictures_per_frame - missing)
 
 

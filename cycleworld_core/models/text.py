@@ -33,6 +33,9 @@ class TextEncoder(nn.Module, ABC):
         """Check a prompt, cheaply. `opening` says that it is for a video's first chunk."""
         return Reading(" ".join(prompt.split()))
 
+    def check_switch(self, prompt: str) -> None:
+        """Refuse a prompt that can open a video, and go on in it, but that cannot take over from another."""
+
     def encode_ahead(self, prompts: Iterable[str]) -> None:
         """Start on prompts that will be needed soon. Only a slow encoder has a use for it."""
 

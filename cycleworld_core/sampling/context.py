@@ -75,7 +75,7 @@ class Context:
         """LongLive's switch: one pass over the recent frames with the new text."""
         sampler = self.sampler
         keep_sink = sampler.global_sink and end * sampler.chunk_frames > sampler.context_frames
-        chunks = (sampler.context_frames - keep_sink * sampler.sink_frames) // sampler.chunk_frames
+        chunks = (sampler.context_frames - (sampler.sink_frames if keep_sink else 0)) // sampler.chunk_frames
         self.cache.clear(keep_sink)
         self._remember(latents, max(0, end - chunks), end, text)
 

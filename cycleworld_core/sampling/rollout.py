@@ -156,10 +156,11 @@ class Rollout:
         """Run the context pass or the switch that the next chunk needs. `denoise` does it when it is due."""
         rows, moves = as_rows(prompt, len(self.seeds)), self._checked(actions)
         with self._lock:
+            self._check_switch(rows)
             conditions = [*self._conditions, Condition.of(self.world.text_encoder, rows, not self.history, moves)]
             self._context = self._context or Context(self.world, len(self.seeds))
-            # Given chunks count as made under the first prompt.
-            self._context.prepare(self._latents, conditions[:1] * (len(self) + 1 - len(conditions)) + conditions)
+            given = len(self) - len(self._conditions)  # They count as made under the first prompt.
+            self._context.prepare(self._latents, [conditions[0]] * given + conditions)
             return self._context
 
     def commit(self, chunk: Chunk) -> Chunk:
@@ -241,6 +242,13 @@ class Rollout:
     def _costly(self) -> bool:
         corrector = self.world.corrector
         return bool(corrector and corrector.kind == "paper" and self.world.generator.config.full_size)
+
+    def _check_switch(self, rows: Sequence[Blend | Tensor]) -> None:
+        first = next((chunk.prompts for chunk in self.history if chunk.prompts), rows)
+        for row, opening in zip(rows, first, strict=True):
+            if isinstance(row, dict) and isinstance(opening, dict):
+                for text in row.keys() - opening.keys():
+                    self.world.text_encoder.check_switch(text)
 
     def _checked(self, actions: ArrayLike | Tensor | None) -> Tensor | None:
         world, space = self.world, self.world.card.actions

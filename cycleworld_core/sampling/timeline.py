@@ -108,6 +108,8 @@ class Timeline:
             require(start < end, f"{name} prompts change only between chunks, every {world.chunk_seconds:g} s.")
             for text in segment.prompts:
                 world.text_encoder.read(world.text_encoder.recall(text), opening=start == 0)
+                if text not in self.segments[0].prompts:
+                    world.text_encoder.check_switch(text)
 
     def to_json(self) -> dict[str, Any]:
         segments = [

@@ -148,6 +148,12 @@ def _find_corrector(world: Path, corrector: str | Path | None) -> Path:
         return world / "corrector"
     stored = stored_correctors(world)
     if isinstance(corrector, str) and corrector in stored:
+        mine = any((path / PAIRINGS).is_file() for path in (Path(corrector), Path(corrector, "corrector")))
+        require(
+            not mine,
+            f"{corrector!r} names both a corrector of this world and a folder here. "
+            f"Write ./{corrector} for the folder, or {stored[corrector]} for the other.",
+        )
         return stored[corrector]
     names = f"This world has: {', '.join(stored)}." if stored else "This world has none of its own."
     require(Path(corrector).is_dir(), f"There is no corrector or folder {str(corrector)!r}. {names}")

@@ -37,8 +37,9 @@ def bound(args: Namespace) -> None:
 def experiment(args: Namespace) -> None:
     if args.name == "lambda":
         return _sweep(args)
-    keep = args.out and args.out / "finished-arms"
-    _deliver(args, args.name, partial(experiments.experiment, args.name, partial(_load, args), _protocol(args), keep))
+    _deliver(
+        args, args.name, partial(experiments.experiment, args.name, partial(_load, args), _protocol(args), args.out)
+    )
 
 
 def _off_and_on(args: Namespace, name: str, measure: Callable[..., Report]) -> None:
@@ -52,8 +53,8 @@ def _sweep(args: Namespace) -> None:
     from cycleworld_core.training.sweep import sweep_lambda
 
     require(args.out, "This experiment trains. Name a folder for it: --out DIR.")
-    unused = [name for name in ("lora", "steps", "context", "compile") if getattr(args, name)]
-    require(not unused, f"This experiment tunes the world as it is stored. Leave --{''.join(unused[:1])} out.")
+    for name in ("lora", "steps", "context", "compile"):
+        require(not getattr(args, name), f"This experiment tunes the world as it is stored. Leave --{name} out.")
     world = _load(args)
     if not args.variant and "untuned" in world.variants:
         world = _load(args, variant="untuned")

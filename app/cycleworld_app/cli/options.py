@@ -28,10 +28,10 @@ def guidance_options(args: Namespace) -> dict[str, Any]:
 
 def guidance_for(world: World, args: Namespace) -> Guidance | None:
     """Any guidance option turns CGI on."""
-    given, default = guidance_options(args), default_guidance(world)
-    guidance = (
-        replace(preferred_guidance(world), **given) if given or args.cgi else None if args.cgi is False else default
-    )
+    given = guidance_options(args)
+    if not given and not args.cgi:
+        return default_guidance(world) if args.cgi is None else None
+    guidance = replace(preferred_guidance(world), **given)
     check_guidance(world, guidance)
     return guidance
 

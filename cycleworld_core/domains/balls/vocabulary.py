@@ -9,18 +9,18 @@ from torch import Tensor
 
 from cycleworld_core.domains.balls import format_1
 from cycleworld_core.domains.balls.simulator import COLOURS, GRAVITY
+from cycleworld_core.errors import require
 from cycleworld_core.models.grammar import Grammar, Meaning
 from cycleworld_core.models.text import Reading, TextEncoder
 
 TEXT_DIM = len(GRAVITY) + len(COLOURS)
 TEXT_LEN = 1 + len(COLOURS)
 SYNONYMS = {
-    "red": "crimson scarlet ruby",
-    "green": "lime emerald",
-    "blue": "azure navy sapphire",
-    "yellow": "gold golden lemon",
-    "down": "downward downwards bottom floor ground south",
-    "up": "upward upwards top ceiling north",
+    "red": "crimson scarlet",
+    "blue": "azure",
+    "yellow": "golden",
+    "down": "downward downwards south",
+    "up": "upward upwards north",
     "left": "leftward leftwards west",
     "right": "rightward rightwards east",
     "ball": "balls sphere spheres marble marbles circle circles",
@@ -32,6 +32,7 @@ SYNONYMS = {
     "float": "floats floating weightless weightlessness microgravity",
     "to": "toward towards",
 }
+PLACES = {"bottom|floor|ground": "down", "top|ceiling": "up"}
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,13 @@ class Scene:
 def _phrases() -> Iterator[tuple[str, Meaning]]:
     ways = [way for way in GRAVITY if way != "none"]
     motions = {"fall": "down", "rise": "up", "float": "none"} | {f"fall to? {way}": way for way in ways}
+    motions |= {f"fall to {places}": way for places, way in PLACES.items()}
     for way in ways:
         yield way, {"gravity": way}
         yield f"gravity pulls|points|turns|goes|switches? to? {way}", {"gravity": way}
         yield f"pulls to? {way}", {"gravity": way}
+    for places, way in PLACES.items():  # Only with "to": a ball with a floor says nothing of gravity.
+        yield f"gravity? pulls to {places}", {"gravity": way}
     for weightless in ("in? no|zero|0|without gravity", "gravity is? off", "turn|switch gravity off"):
         yield weightless, {"gravity": "none"}
     for motion, way in motions.items():
@@ -103,6 +107,13 @@ class Lexicon(TextEncoder):
         """Colours count only in an opening: later, the balls are those that the video already holds."""
         scene = parse(self.recall(prompt))
         return Reading(str(scene)) if opening else Reading(str(Scene((), scene.gravity)), scene.colours)
+
+    def check_switch(self, prompt: str) -> None:
+        require(
+            "gravity" in GRAMMAR.parse(self.recall(prompt)),
+            f"{prompt[:80]!r} cannot follow another prompt: only the first chooses the balls, and a later one sets "
+            'gravity. Try "gravity pulls down", or "no gravity".',
+        )
 
     def reading_in_format_1(self, prompt: str) -> str:
         return str(Scene(*format_1.colours_and_gravity(prompt)))

@@ -24,6 +24,7 @@ RELIEF = 1 / 28  # turns the height's gradient, per map width, into the palette'
 READ_SIDE = 128  # Pictures are read at this size.
 CACHED_PIXELS = 384 * 384  # are painted at a time on a CPU, since more would not fit its cache
 OURS = 0.04  # A picture that the fields read from it repaint this closely is one of this world's own.
+PLAIN = 3 / 255
 
 
 def to_latents(maps: Tensor) -> Tensor:
@@ -61,7 +62,9 @@ class MapCodec(VideoCodec):
         """One of this world's own pictures is read back. Any other is a sketch, and its last picture is held."""
         size, last = (pictures.shape[-1], pictures.shape[-2]), pictures[:, -1]
         repainted = paint(torch.stack([read(picture) for picture in last]), size).movedim(-1, -3) / 255
-        if (repainted - last).abs().mean() < OURS:
+        ground = last.flatten(2).median(2).values[..., None, None]
+        plain = ((last - ground).abs().amax(1) < PLAIN).float().mean() > 0.25  # No map has that much of one colour.
+        if (repainted - last).abs().mean() < OURS and not plain:
             return self.encode(pictures)
         maps = torch.stack([map_from_sketch(picture.cpu()) for picture in last]).to(pictures.device)
         return to_latents(maps[:, None].expand(-1, pictures.shape[1], -1, -1, -1))

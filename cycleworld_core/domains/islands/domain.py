@@ -1,7 +1,7 @@
 """What is particular to `islands`."""
 
 from collections.abc import Mapping, Sequence
-from itertools import compress, pairwise, product
+from itertools import pairwise, product
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -115,12 +115,9 @@ def last_map(chunk: Chunk) -> Tensor:
 def route(world: World, prompts: Sequence[Sequence[Any]]) -> Tensor:
     """The camera's position in every picture, from each video's prompts, chunk by chunk."""
 
-    def headings(video: Sequence[Any]) -> Tensor:
-        changes = [True, *(a is not b and (isinstance(a, Tensor) or a != b) for a, b in pairwise(video))]
-        condition = Condition.of(world.text_encoder, list(compress(video, changes)), opening=False)
-        return condition.embedding(world.text_encoder)[torch.tensor(changes).cumsum(0) - 1, 0, :HEADING_DIM]
-
-    return flight(torch.stack([headings(video) for video in prompts]).double())
+    encoder = world.text_encoder
+    embeddings = torch.stack([Condition.of(encoder, video, opening=False).embedding(encoder) for video in prompts])
+    return flight(embeddings[:, :, 0, :HEADING_DIM].double())
 
 
 def places(world: World, chunks: Sequence[Chunk]) -> Tensor:

@@ -20,6 +20,7 @@ from cycleworld_core.training.finishing import finish
 from cycleworld_core.training.folder import Compute, TrainingFolder, open_folder
 from cycleworld_core.training.learner import Optimiser
 from cycleworld_core.training.plan import SMALL_SAMPLER, Network
+from cycleworld_core.training.settings import Count, Settings
 from cycleworld_core.training.stages.ccl import ANCHORED, train_ccl
 from cycleworld_core.training.stages.denoising import Denoising, Pairs, train_denoiser
 from cycleworld_core.training.stages.local import EXACT, LocalFitting, train_local
@@ -41,7 +42,7 @@ PAIRS = Pairs(batch=96, openings=24, huber=0.02, context_noise=0.2)
 
 
 @dataclass(frozen=True)
-class IslandsRecipe:
+class IslandsRecipe(Settings):
     network: Network = Network(96, 4, 192, 3)
     generator: Denoising = Denoising(4500, optimiser=Optimiser(lr=6e-3), **vars(PAIRS))
     local: LocalFitting = LocalFitting(2000, batch=8, lag_decay=2, optimiser=replace(EXACT, lr=5e-3))
@@ -52,6 +53,8 @@ class IslandsRecipe:
     ccl: SelfForcing = replace(
         ANCHORED, batch=48, windows=24, lora_rank=0, cycle_scale=100, anchor=PAIRS, optimiser=Optimiser(lr=4e-4)
     )
+    window_chunks: Count = 1
+    """Chunks that one CCL update generates."""
     tuning: Protocol = TUNING
     compute: Compute = Compute()
 
@@ -67,8 +70,11 @@ class IslandsRecipe:
             world = replace(world, generator=g, corrector=LocalCorrector(local))
             folder.sample("generator", world)
             r = folder.stage("corrector", train_denoiser, mirrored(g), self.corrector, source=clips, reverse=True)
-            world, variants = train_ccl(folder, world, self.ccl, supervision(world, clips), default="baseline")
+            world, variants = train_ccl(folder, world, self.ccl, self.supervision(world, clips), default="baseline")
             return finish(folder, world, self.tuning, variants, {"paper": PaperCorrector(r)})
+
+    def supervision(self, world: World, clips: FlightClips) -> Supervision:
+        return Supervision([(prompt,) for prompt in world.domain.prompts(world)], clips, self.window_chunks)
 
     def untrained(self, folder: TrainingFolder) -> World:
         folder.note("network", self.network)
@@ -87,10 +93,6 @@ def mirrored(generator: CausalWan) -> CausalWan:
         p.copy_(p.unflatten(0, (-1, PICTURES, FIELDS)).flip(1).flatten(0, 2))
     network.condition_embedder.text_embedder.linear_1.weight[:, :HEADING_DIM] *= -1
     return network
-
-
-def supervision(world: World, clips: FlightClips) -> Supervision:
-    return Supervision([(prompt,) for prompt in world.domain.prompts(world)], clips, window_chunks=1)
 
 
 RECIPES = {"islands": IslandsRecipe()}

@@ -17,11 +17,11 @@ from cycleworld_core.models.text import Reading, TextEncoder
 HEADING_DIM, TEXT_DIM = 2, 2 + len(SCENERIES)
 DIAGONALS = {f"{a}-{b}": (a, b) for a, b in product(("north", "south"), ("east", "west"))}
 SYNONYMS = {
-    "north": "northward northwards up upwards",
-    "south": "southward southwards down downwards",
-    "east": "eastward eastwards right",
-    "west": "westward westwards left",
-    "fly": "flies flying go head move turn pan glide",
+    "north": "northward northwards",
+    "south": "southward southwards",
+    "east": "eastward eastwards",
+    "west": "westward westwards",
+    "fly": "flies flying go head move pan glide",
     "hover": "hovers hovering stay",
     "over": "above across",
     "to": "toward towards",

@@ -23,7 +23,7 @@ QUICK = ("--videos", 4, "--steps", 3, "--batch", 2, "--width", 2, "--tuning.seed
 def test_a_corrector_is_fitted_for_a_generator_and_refused_by_a_stranger(cli, tmp_path, kind, caplog):
     command = ("train", "corrector", "--world", STORED / "world-1", "--kind", kind, *QUICK, "--out", tmp_path)
     assert f"--corrector {tmp_path / 'corrector'}" in cli(*command)
-    assert "min to fit" in caplog.text and "repeating the nearest picture" in caplog.text
+    assert "min to fit" in caplog.text and "mere repetition" in caplog.text
     world = cw.load_world(STORED / "world-1", corrector=tmp_path / "corrector")
     assert world.corrector.kind == ("local" if kind == "local" else "paper")
     assert list(cw.generate(world, cw.Timeline({0: RED}, 1.5), guidance=cw.Guidance()))[1].discrepancy > 0

@@ -206,7 +206,7 @@ def files(folder):
     return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in folder.rglob("*") if path.is_file()}
 
 
-def test_a_finished_training_changes_nothing_and_a_changed_one_keeps_the_users_files(tiny, tmp_path):
+def test_a_finished_training_changes_nothing_and_a_changed_one_keeps_the_users_files(tiny, tmp_path, cli):
     out = shutil.copytree(tiny, tmp_path / "out")
     for name in ("README.md", ".git/HEAD"):
         (out / "world" / name).parent.mkdir(exist_ok=True)
@@ -219,7 +219,8 @@ def test_a_finished_training_changes_nothing_and_a_changed_one_keeps_the_users_f
     TINY.train(out)
     assert files(out / "world").items() <= before.items()
 
-    assert cw.load_world(replace(TINY, default_variant="untuned").train(out)).variant == "untuned"
+    cli("train", "tiny", "--out", out, "--default-variant", "untuned", "--default-guidance.eta", 3)
+    assert cw.load_world(out).variant == "untuned" and cw.default_guidance(cw.load_world(out)) == cw.Guidance(3)
     assert [(out / "world" / name).read_text() for name in ("README.md", ".git/HEAD")] == ["mine", "mine"]
 
 

@@ -145,7 +145,7 @@ class CorrectorRecipe(Settings):
         def write(partial: Path) -> None:
             loaded = as_loaded(corrector, world, dtype)
             errors = held_out_errors(loaded, held_out, folder.job.device)
-            log.warning("R's held-out error is %.3g. That of repeating the nearest picture is %.3g.", *errors)
+            log.warning("R's held-out error is %.3g. That of mere repetition is %.3g.", *errors)
             pairing = pair(folder, world, corrector, self.tuning, dtype)
             if not world.domain.scores and world.has_pictures and not world.card.actions:
                 self._describe(with_pairing(world, loaded, pairing), prompts, folder.path)

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from cycleworld_core.cycle.guidance import Guidance
 from cycleworld_core.errors import parsed
 from cycleworld_core.evaluation import tuning
 from cycleworld_core.evaluation.trials import Protocol
@@ -40,12 +41,14 @@ def finish(
     correctors: Mapping[str, Corrector] | None = None,
     dtype: torch.dtype | None = None,
     extras: Callable[[Path], object] | None = None,
+    guidance: Guidance | None = None,
 ) -> Path:
     """Write the folder's `world`, unless it is there already.
 
     variants, correctors: further ones by name. The world's own are the defaults.
     dtype: of the stored weights, by default one of 16 bits. A local corrector stays in float32.
     extras: writes further files into the world's folder, before the correctors are paired.
+    guidance: becomes the default, whatever the tuning finds.
     """
     target, variants = folder.path / "world", variants or {}
     dtype = dtype or (torch.bfloat16 if world.card.precision == "bfloat16" else torch.float16)
@@ -64,7 +67,8 @@ def finish(
         for variant in (None, *variants) if stored else ():
             each = replace(load_world(partial, variant=variant, device=folder.job.device), data=world.data)
             for name, corrector in stored.items():
-                pairings[name][generator_id(each)] = pair(folder, each, corrector, protocol, dtype)
+                pairing = pair(folder, each, corrector, protocol, dtype)
+                pairings[name][generator_id(each)] = replace(pairing, default=asdict(guidance)) if guidance else pairing
         for name, corrector in stored.items():
             network = stored_as(corrector.network, dtype)
             save_corrector(replace(corrector, network=network), world.card, pairings[name], partial / name)
@@ -80,7 +84,7 @@ def finish(
 
     if rank() == 0:
         weights = {name: weights_hash(part) for name, part in parts.items()}
-        write_once(target, (weights, world.card, world.variant, protocol, dtype), write, written_by_0_1_0)
+        write_once(target, (weights, world.card, world.variant, protocol, dtype, guidance), write, written_by_0_1_0)
     together()
     return target
 

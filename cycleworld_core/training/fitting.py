@@ -33,7 +33,7 @@ class FittedCorrector:
     error: float
     """R's mean squared error on held-out videos."""
     repetition_error: float
-    """That of taking the new chunk's first picture for the one before it. R should be far below."""
+    """That of an R which leaves each picture as it is. R should be far below."""
 
     def discrepancy(self, x: Tensor, previous: Tensor) -> Tensor:
         """D per batch row, of a chunk x [batch, frames, channels, height, width] that follows `previous`."""
@@ -100,19 +100,21 @@ def fit_corrector(
 
 @torch.no_grad()
 def held_out_errors(corrector: Corrector, source: Source, device: str) -> tuple[float, float]:
-    """R's mean D on pairs, and the D of answering with the new chunk's nearest picture or frame."""
+    """R's mean D on pairs, and that of an R which repeats what it sees.
+
+    That is each picture itself for a local R, and the new chunk's first frame for the paper's.
+    """
     torch.manual_seed(0)
     errors = []
     for step in range(BATCHES):
         clips = source.clips(step, BATCH, 2).to(device)
         previous, x = clips.latents.unbind(1)
         if isinstance(corrector, LocalCorrector):
-            reverse, pictures = corrector.given(clips.text[:, 1]), corrector.network.config.pictures
-            nearest = x[:, :1].chunk(pictures, 2)[0].repeat(1, 1, pictures, 1, 1)
+            reverse, repeated = corrector.given(clips.text[:, 1]), x
         else:
-            reverse, nearest = corrector.given(clips.text[:, 0]), x[:, :1]
+            reverse, repeated = corrector.given(clips.text[:, 0]), x[:, :1]
         d = cycle_discrepancy(reverse, x, previous, torch.randn_like(x))
-        errors.append([d.mean().item(), (reverse.target(previous) - nearest).square().mean().item()])
+        errors.append([d.mean().item(), (reverse.target(previous) - repeated).square().mean().item()])
     error, repetition = torch.tensor(errors).mean(0).tolist()
     return error, repetition
 

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from cycleworld_core.cycle.guidance import Guidance
 from cycleworld_core.errors import require
 from cycleworld_core.evaluation.trials import Protocol
 from cycleworld_core.evaluation.tuning import TUNING
@@ -54,6 +55,8 @@ class PaperRecipe(Settings):
     sweep: tuple[Positive, ...] = ()
     """Further values of λ, each for a variant `ccl-λ`."""
     default_variant: Literal["ccl", "baseline", "untuned"] = "ccl"
+    default_guidance: Guidance | None = None
+    """Make this guidance the default, untested. Otherwise CGI is the default only where it is shown to help."""
     tuning: Protocol = TUNING
     """The videos on which the step scales are tuned, and on which CGI must help to become the default."""
     compute: Compute = Compute()
@@ -71,9 +74,8 @@ class PaperRecipe(Settings):
             folder.note("world", dict(world.hashes))
             supervision = self.supervision(folder, world, source)
             world, variants = self.distil(folder, world, supervision)
-            return finish(
-                folder, world, self.tuning, variants, _other_correctors(world), extras=partial(_inherit, world)
-            )
+            others, extras = _other_correctors(world), partial(_inherit, world)
+            return finish(folder, world, self.tuning, variants, others, extras=extras, guidance=self.default_guidance)
 
     def supervision(self, folder: TrainingFolder, world: World, source: Source | None) -> Supervision:
         stories = read_stories(world, self.data)

@@ -30,8 +30,8 @@ def add_fields(parser: argparse.ArgumentParser, settings: Any, prefix: str = "",
     types, notes = get_type_hints(kind, include_extras=True), _docstrings(kind)
     for field in fields(settings):
         path, value, note = prefix + field.name, getattr(settings, field.name), notes.get(field.name, "")
-        if is_dataclass(value):
-            add_fields(parser, value, f"{path}.", note)
+        if inner := _inner(value, types[field.name]):
+            add_fields(parser, inner, f"{path}.", note)
             continue
         shown = " ".join(map(str, value)) if isinstance(value, tuple) else value
         default = "" if shown in (None, "") else f"(default: {shown})"
@@ -53,16 +53,23 @@ def add_fields(parser: argparse.ArgumentParser, settings: Any, prefix: str = "",
 def with_options(settings: Any, given: Mapping[str, Any], prefix: str = "") -> Any:
     """The settings with each value of `given` at its path."""
     changes = {}
-    for name in get_type_hints(type(settings)):
+    for name, kind in get_type_hints(type(settings)).items():
         path = prefix + name
         if path in given:
             changes[name] = tuple(given[path]) if isinstance(given[path], list) else given[path]
-        elif is_dataclass(inner := getattr(settings, name, None)):
-            changes[name] = with_options(inner, given, f"{path}.")
+        elif any(key.startswith(f"{path}.") for key in given):
+            changes[name] = with_options(_inner(getattr(settings, name), kind), given, f"{path}.")
     try:
         return replace(settings, **changes)
     except Refusal as error:
         raise Refusal(f"{prefix}{error}") from error
+
+
+def _inner(value: Any, kind: Any) -> Any:
+    """The settings inside a field, if it has any. One that is None starts from its type's defaults."""
+    if value is None:
+        return next((each() for each in _members(kind) if isinstance(each, type) and is_dataclass(each)), None)
+    return value if is_dataclass(value) else None
 
 
 def _flag(path: str) -> str:

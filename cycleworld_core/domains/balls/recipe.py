@@ -75,7 +75,7 @@ class BallsRecipe(PaperRecipe):
             )
             world = world if self.generator.steps else replace(world, generator=teacher)
             world, variants = self.distil(folder, world, replace(supervision, teacher=teacher))
-            return finish(folder, world, self.tuning, variants)
+            return finish(folder, world, self.tuning, variants, guidance=self.default_guidance)
 
     def _untrained(self, folder: TrainingFolder) -> World:
         config, card = self.network.config(PICTURES, MAP, 4, TEXT_DIM, TEXT_LEN), CARD

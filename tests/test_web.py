@@ -239,6 +239,11 @@ def test_on_a_phone_everything_fits_and_has_a_name(browser, server, tmp_path):
             v.open(name)
             assert v.page.evaluate("document.documentElement.scrollWidth") == 390 and not v.page.evaluate(unnamed)
 
+        v.open("Your start")
+        pad, view = (v.page.locator(part).bounding_box() for part in ("#sketch canvas", "#start_view"))
+        assert view["y"] >= pad["y"] + pad["height"]
+
+        v.open("World")
         v.sees("#worlds", "longlive")
         v.page.get_by_role("radio", name="islands").click()
         v.page.keyboard.press("Tab")

@@ -134,7 +134,7 @@ class Layout:
     def _start(self) -> None:
         with gr.Row():
             template, script = resource("sketch.html"), resource("sketch.js")
-            self.sketch = gr.HTML(**self._begins("sketch"), html_template=template, js_on_load=script, min_width=270)
+            self.sketch = gr.HTML(**self._begins("sketch"), html_template=template, js_on_load=script)
             with gr.Column(min_width=270):
                 self.start_view = gr.HTML(**self._begins("start_view"))
             with gr.Column(min_width=270):

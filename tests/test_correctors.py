@@ -26,6 +26,7 @@ def test_a_corrector_is_fitted_for_a_generator_and_refused_by_a_stranger(cli, tm
     assert "min to fit" in caplog.text and "mere repetition" in caplog.text
     world = cw.load_world(STORED / "world-1", corrector=tmp_path / "corrector")
     assert world.corrector.kind == ("local" if kind == "local" else "paper")
+    assert world.corrector.pairing.preferred["target"] == ("noisy" if kind == "full" else "clean")
     assert list(cw.generate(world, cw.Timeline({0: RED}, 1.5), guidance=cw.Guidance()))[1].discrepancy > 0
     with pytest.raises(cw.Refusal, match="another codec"):
         cw.load_world("balls", corrector=tmp_path / "corrector")

@@ -229,7 +229,7 @@ def test_finishing_resumes_and_stores_each_corrector_in_its_precision(tiny, tmp_
     variants = {"other": cw.load_world(tiny / "world", variant="untuned").generator}
     local = replace(world, corrector=Corrector.of(LocalNetwork(replace(local_config(world), width=2))))
 
-    def pair_once_and_stop(world, corrector, protocol):
+    def pair_once_and_stop(world, corrector, protocol, target):
         if len(paired) == stops + 1:
             raise KeyboardInterrupt
         paired.append((world.variant, corrector.kind))

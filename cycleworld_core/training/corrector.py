@@ -146,7 +146,7 @@ class CorrectorRecipe(Settings):
             loaded = as_loaded(corrector, world, dtype)
             errors = held_out_errors(loaded, held_out, folder.job.device)
             log.warning("R's held-out error is %.3g. That of mere repetition is %.3g.", *errors)
-            pairing = pair(folder, world, corrector, self.tuning, dtype)
+            pairing = pair(folder, world, corrector, self.tuning, dtype, "noisy" if self.kind == "full" else "clean")
             if not world.domain.scores and world.has_pictures and not world.card.actions:
                 self._describe(with_pairing(world, loaded, pairing), prompts, folder.path)
             save_corrector(loaded, world.card, {generator_id(world): pairing}, partial)
@@ -156,9 +156,8 @@ class CorrectorRecipe(Settings):
 
     def _describe(self, world: World, prompts: list[str], out: Path) -> None:
         """With no truth, the user has to judge whether CGI helps."""
-        guidance = replace(preferred_guidance(world), target="noisy" if self.kind == "full" else "clean")
         seeds = min(self.tuning.seeds, LONG_VIDEOS) if world.generator.config.full_size else self.tuning.seeds
-        report = compare_appearance(world, guidance, prompts, replace(self.tuning, seeds=seeds))
+        report = compare_appearance(world, preferred_guidance(world), prompts, replace(self.tuning, seeds=seeds))
         report.save(out, "appearance", overwrite=True)
         log.warning("%r\n\nNo truth shows that CGI helps here, so it stays off until you pass --cgi.", report)
 

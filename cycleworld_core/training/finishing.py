@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from cycleworld_core.cycle.guidance import Guidance
+from cycleworld_core.cycle.guidance import Guidance, Target
 from cycleworld_core.errors import parsed
 from cycleworld_core.evaluation import tuning
 from cycleworld_core.evaluation.trials import Protocol
@@ -104,13 +104,20 @@ def write_once(target: Path, contents: object, write: Callable[[Path], None], un
     write_json(path, record)
 
 
-def pair(folder: TrainingFolder, world: World, corrector: Corrector, protocol: Protocol, dtype: torch.dtype) -> Pairing:
+def pair(
+    folder: TrainingFolder,
+    world: World,
+    corrector: Corrector,
+    protocol: Protocol,
+    dtype: torch.dtype,
+    target: Target | None = None,
+) -> Pairing:
     """`tuning.pair`, with each result kept, so that this resumes."""
-    key = seed_for(generator_id(world), weights_hash(corrector.network), world.card.sampler, protocol, dtype)
+    key = seed_for(generator_id(world), weights_hash(corrector.network), world.card.sampler, protocol, dtype, target)
     path = folder.path / "pairings" / f"{key:x}.json"
     if not path.exists():
         log.warning("Tuning guidance: the %s corrector with the variant %s.", corrector.kind, world.variant)
-        pairing = tuning.pair(world, as_loaded(corrector, world, dtype), protocol)
+        pairing = tuning.pair(world, as_loaded(corrector, world, dtype), protocol, target)
         path.parent.mkdir(exist_ok=True)
         write_json(path, asdict(pairing))
     return parsed(Pairing, read_json(path), path)

@@ -166,7 +166,7 @@ class Session(Video[Generated]):
             sides=[side.branch(at) for side in self.sides],
             timeline=timeline,
             plan=timeline,
-            parent=history,
+            parent=history[:],
             disturbances=disturbances,
             _live_prompts=live_prompts,
             _repeating=True,

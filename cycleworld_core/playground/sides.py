@@ -75,6 +75,8 @@ class Generated(Side):
 
     @property
     def history(self) -> list[Chunk]:
+        if not self.inherited:
+            return self.rollout.history
         return self.inherited + self.rollout.history[len(self.inherited) :]
 
     def picture_count(self, chunks: int) -> int:

@@ -161,10 +161,10 @@ def test_a_bad_import_leaves_the_prompts_and_names_no_folder(page, tmp_path, nam
 
 
 def test_lines_import_as_one_timeline_or_as_videos(page, tmp_path):
-    page.do(files.upload_script, script=upload(tmp_path / "a.txt", "a red ball [3s]\na blue ball"))
-    assert (page.values["prompts"], page.values["seconds"]) == ("a red ball [3s]\na blue ball", 10.5)
+    page.do(files.upload_script, script=upload(tmp_path / "a.txt", "a red ball [3s]\nno gravity"))
+    assert (page.values["prompts"], page.values["seconds"]) == ("a red ball [3s]\nno gravity", 10.5)
     page.do(files.import_script, script_lines=False, script_video=2)
-    assert page.values["prompts"] == "a blue ball [5s]"
+    assert page.values["prompts"] == "no gravity [5s]"
     page.do(files.upload_script, script=upload(tmp_path / "b.csv", "start,prompt\n0,a green ball"))
     assert (page.values["prompts"], page.values["script_video"]) == ("a green ball [5s]", 1)
 

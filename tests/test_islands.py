@@ -19,6 +19,7 @@ from cycleworld_core.domains.islands.simulator import SCENERIES, SIDE, SPEED, ma
 from cycleworld_core.evaluation.bound import measure_bound
 from cycleworld_core.evaluation.trials import Protocol, true_chunks
 from cycleworld_core.models.corrector import PaperCorrector
+from cycleworld_core.models.local import LocalConfig, LocalNetwork
 from cycleworld_core.randomness import keyed_noise
 from cycleworld_core.training.plan import Network
 from support import close
@@ -190,3 +191,12 @@ def test_the_recipe_makes_a_world_with_both_correctors(tmp_path):
     folder = recipe.train(tmp_path)
     assert cw.load_world(folder, variant="ccl").corrector.kind == "local"
     assert cw.load_world(folder, corrector="paper").corrector.kind == "paper"
+
+
+@pytest.mark.parametrize("size", [(8, 8), (5, 6), (6, 7)])
+def test_the_periodic_corrector_preserves_lengths_whatever_it_has_learned(size):
+    """A wave that it shrank would be hidden from guidance, and could grow without limit."""
+    network = LocalNetwork(LocalConfig(2, depth=0, periodic=size)).requires_grad_(False)
+    network.phase.copy_(keyed_noise(network.phase.shape))
+    x = keyed_noise((1, 3, 2, *size), "x")
+    close(network(x, torch.zeros(1, 1, 1)).norm(dim=(3, 4)), x.norm(dim=(3, 4)))

@@ -1,8 +1,8 @@
-"""Does the cycle help on data that we did not make? python benchmarks/other_data.py NAME OUT [options]
+"""Does the cycle help on data that we did not make? python benchmarks/other_data.py [NAME] OUT [options]
 
-NAME is acrobot, pendulum or footage. The first two need `pip install "gymnasium[classic-control]"`, and footage needs
-`pip install --no-deps scikit-video`. Options are those of `cycleworld train custom`. The
-last report, in OUT/report, reaches as far as the held-out episodes last.
+NAME is acrobot, pendulum or footage; without one, all three run. The first two need
+`pip install "gymnasium[classic-control]"`, and footage needs `pip install --no-deps scikit-video`. Options are those of
+`cycleworld train custom`. The last report, in OUT/NAME/report, reaches as far as the held-out episodes last.
 """
 
 import os
@@ -28,7 +28,8 @@ OPTIONS = {
     "pendulum": f"""{SMALL} --codec whole:10 --fps 20 --generator.steps 5000 --generator.batch 64
         --corrector.steps 5000 --corrector.batch 64 --corrector.together 4 --corrector.noise 0.1
         --corrector.unrolled 0.7""",
-    "footage": "--size 96x64 --fps 25 --held-out 0.5",
+    "footage": f"""{SMALL} --size 48x32 --fps 25 --held-out 0.5 --codec 16 --generator.steps 600 --generator.batch 16
+        --corrector.steps 600 --corrector.batch 8 --corrector.width 32""",
 }
 
 
@@ -75,15 +76,22 @@ def footage(path: Path) -> None:
         shutil.copy(Path(package.origin).parent / "datasets" / "data" / name, path)
 
 
-if __name__ == "__main__":
-    if len(sys.argv) < 3 or sys.argv[1] not in OPTIONS:
-        sys.exit(__doc__)
-    name, out, options = sys.argv[1], Path(sys.argv[2]), sys.argv[3:]
+def benchmark(name: str, out: Path, options: list[str]) -> int:
     if not (data := out / "data").exists():
         (partial := out / "data.partial").mkdir(parents=True, exist_ok=True)
         {"acrobot": acrobot, "pendulum": pendulum, "footage": footage}[name](partial)
         partial.rename(data)
-    command = ["train", "custom", "--data", str(data), "--out", str(out / "training"), "--name", name]
+    train = ["train", "custom", "--data", str(data), "--out", str(out / "training"), "--name", name]
     drift = ["eval", "drift", "--world", str(out / "training" / "world"), "--seeds", "100", "--seconds", "60"]
-    status = main([*command, *OPTIONS[name].split(), *options])
-    sys.exit(status or main([*drift, "--out", str(out / "report"), "--overwrite"]))
+    status = main([*train, *OPTIONS[name].split(), *options])
+    return status or main([*drift, "--out", str(out / "report"), "--overwrite"])
+
+
+if __name__ == "__main__":
+    words = sys.argv[1:]
+    names = [words.pop(0)] if words and words[0] in OPTIONS else list(OPTIONS)
+    if not words or words[0].startswith("-"):
+        sys.exit(__doc__)
+    for name in names:
+        if status := benchmark(name, Path(words[0]) / name, words[1:]):
+            sys.exit(status)

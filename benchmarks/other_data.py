@@ -28,8 +28,8 @@ OPTIONS = {
     "pendulum": f"""{SMALL} --codec whole:10 --fps 20 --generator.steps 5000 --generator.batch 64
         --corrector.steps 5000 --corrector.batch 64 --corrector.together 4 --corrector.noise 0.1
         --corrector.unrolled 0.7""",
-    "footage": f"""{SMALL} --size 48x32 --fps 25 --held-out 0.5 --codec 16 --generator.steps 600 --generator.batch 16
-        --corrector.steps 600 --corrector.batch 8 --corrector.width 32""",
+    "footage": """--size 48x32 --fps 25 --held-out 0.5 --generator.steps 1000 --generator.batch 16
+        --generator.openings 4 --corrector.steps 600 --corrector.batch 8 --corrector.width 48""",
 }
 
 

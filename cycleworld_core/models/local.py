@@ -113,7 +113,11 @@ class LocalNetwork(nn.Module):
 
         It preserves lengths. That matters, since the cycle amplifies whatever R shrinks.
         """
+        # These columns hold each wave and its conjugate. Unless the two turn opposite ways, the wave shrinks.
+        own = slice(None, None, pictures.shape[-1] // 2) if pictures.shape[-1] % 2 == 0 else slice(1)
+        phase, edges = self.phase.clone(), self.phase[..., own]
+        phase[..., own] = (edges - edges.flip(-2).roll(1, -2)) / 2
         with torch.autocast(pictures.device.type, enabled=False):
-            angle = (conditions.cumsum(1) @ self.phase.flatten(1).float()).unflatten(-1, self.phase.shape[1:])
+            angle = (conditions.cumsum(1) @ phase.flatten(1).float()).unflatten(-1, phase.shape[1:])
             turned = torch.fft.rfft2(pictures) * torch.complex(angle.cos(), angle.sin())
             return torch.fft.irfft2(turned, pictures.shape[-2:])

@@ -1,13 +1,14 @@
 """The last step of training: the drift report, and one held-out episode beside its unguided and guided copies."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from torch import Tensor
@@ -16,8 +17,8 @@ from cycleworld_core.domains.custom.domain import ENOUGH
 from cycleworld_core.domains.custom.truth import footage
 from cycleworld_core.evaluation.comparison import compare
 from cycleworld_core.evaluation.drift import measure_drift
-from cycleworld_core.evaluation.figures import strip
-from cycleworld_core.evaluation.report import Curve, Report
+from cycleworld_core.evaluation.figures import COLOURS, STYLE, strip
+from cycleworld_core.evaluation.report import Report
 from cycleworld_core.evaluation.trials import TEST_SEEDS, Protocol, play
 from cycleworld_core.io.files import replacing
 from cycleworld_core.io.text import read_text
@@ -26,6 +27,7 @@ from cycleworld_core.sampling.guiding import preferred_guidance
 from cycleworld_core.worlds.loading import load_world
 
 COLUMNS, FEATURES = 6, 6  # of the strip
+LINES: Sequence[dict[str, Any]] = ({"color": "#d4d4d8", "lw": 4}, *({"color": c, "lw": 1} for c in COLOURS[:2]))
 log = logging.getLogger(__name__)
 
 
@@ -78,12 +80,21 @@ def side_by_side(world: World, protocol: Protocol) -> Figure:
         shown = np.linspace(0, len(seconds) - 1, COLUMNS).astype(int)
         return strip({name: list(video[shown]) for name, video in videos.items()}, seconds[shown].tolist())
     names = world.codec.config.names or [f"feature {n + 1}" for n in range(world.card.size[0])]
-    curves = [
-        Curve(name, feature, seconds.tolist(), video[:, n].tolist())
-        for n, feature in enumerate(names[:FEATURES])
-        for name, video in videos.items()
-    ]
-    return Report("One held-out run", {}, {}, curves=curves).figure()
+    return _curves(videos, seconds, names[:FEATURES])
+
+
+def _curves(runs: Mapping[str, NDArray[Any]], seconds: NDArray[Any], features: Sequence[str]) -> Figure:
+    """A panel for each feature. The truth is a broad line under the others."""
+    with rc_context(STYLE):
+        figure = Figure((12, 0.8 + 1.4 * len(features)), layout="constrained")
+        panels = figure.subplots(len(features), sharex=True, squeeze=False)[:, 0]
+        for n, (axes, feature) in enumerate(zip(panels, features, strict=True)):
+            for (name, states), line in zip(runs.items(), LINES, strict=True):
+                axes.plot(seconds, states[:, n], label=name, **line)
+            axes.set_ylabel(feature)
+        panels[-1].set_xlabel("seconds")
+        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    return figure
 
 
 def _decoded(world: World, latents: list[Tensor]) -> NDArray[Any]:

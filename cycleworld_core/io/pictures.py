@@ -73,7 +73,7 @@ def _in_srgb(image: Image.Image) -> Image.Image:
     if not profile or image.mode not in ("RGB", "RGBA", "CMYK", "L"):
         return image.convert("RGB")
     try:
-        return ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")  # type: ignore[return-value, arg-type]
+        return ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")  # type: ignore[return-value]
     except ImageCms.PyCMSError:  # Viewers ignore a profile that does not fit.
         return image.convert("RGB")
 
@@ -131,7 +131,7 @@ def _tone_mapper(width: int, height: int, pixels: str) -> av.filter.Graph:
     """HDR's reference white becomes white, and brighter highlights are clipped."""
     graph = av.filter.Graph()
     graph.link_nodes(
-        graph.add_buffer(width=width, height=height, format=pixels, time_base=Fraction(1, 1000)),  # type: ignore[arg-type]
+        graph.add_buffer(width=width, height=height, format=pixels, time_base=Fraction(1, 1000)),
         graph.add("scale", "out_transfer=bt709:out_primaries=bt709:intent=relative_colorimetric"),
         graph.add("format", "rgb24"),
         graph.add("buffersink"),

@@ -45,7 +45,7 @@ def read_table(path: Path, columns: Columns) -> Recording:
     else:
         last = np.zeros(len(table) - 1, bool)
     if ends:
-        last |= numbers(path, table, ends).any(1)[:-1]
+        last |= numbers(path, table, ends)[:-1].any(1)
     uneven = False
     for name in times:
         steps = np.diff(_times(path, table, name))

@@ -93,6 +93,7 @@ def moments(arrays: Iterable[NDArray[Any]]) -> tuple[tuple[float, ...], tuple[fl
         origin = array[0].astype(float) if origin is None else origin
         x = array - origin
         count, total, squares = count + len(x), total + x.sum(0), squares + np.square(x).sum(0)
+    assert origin is not None
     deviation = np.sqrt(np.maximum(squares / count - np.square(total / count), 0))
     return tuple((origin + total / count).tolist()), tuple(deviation.tolist())
 

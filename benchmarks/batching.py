@@ -4,7 +4,8 @@ import statistics
 import time
 
 import cycleworld_core as cw
-from cycleworld_core.evaluation.trials import BATCH, Protocol, run_trials
+from cycleworld_core.evaluation.comparison import measure_scores
+from cycleworld_core.evaluation.trials import BATCH, Protocol
 
 SECONDS, ALONE, ROUNDS = 9, 16, 3
 
@@ -12,7 +13,7 @@ SECONDS, ALONE, ROUNDS = 9, 16, 3
 def seconds_per_video(world: cw.World, guidance: cw.Guidance | None, protocols: list[Protocol]) -> float:
     began = time.perf_counter()
     for protocol in protocols:
-        run_trials(world, protocol, guidance).scores()
+        measure_scores(world, protocol, guidance)
     return (time.perf_counter() - began) / sum(protocol.seeds for protocol in protocols)
 
 

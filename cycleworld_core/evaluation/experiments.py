@@ -22,8 +22,8 @@ Arms = dict[str, Arm]
 
 def ablation(world: World, load: Loader, protocol: Protocol) -> Arms:
     """CCL and CGI in the paper's form, each alone and together; then our form; then the controls."""
-    names = [name for name in ("baseline", "ccl") if name in world.variants] or [str(world.variant)]
-    worlds = {name: load(variant=name) for name in names}
+    names = [name for name in world.variants if name in ("baseline", "ccl")] or [str(world.variant)]
+    worlds = {name: load(variant=name) for name in sorted(names)}
     forms = {"": None, " + CGI": Guidance(), " + CGI, K = 4": Guidance(k=4), " + CGI, clean": Guidance(target="clean")}
     arms: Arms = {f"{name}{label}": (each, g) for label, g in forms.items() for name, each in worlds.items()}
     if "untuned" in world.variants:

@@ -65,7 +65,7 @@ def _table(report: Report) -> Figure:
 
 def _scale(axis: Any, values: Sequence[float | None]) -> None:
     positive = [value for value in values if value and value > 0]
-    if positive and max(positive) > WIDE_RANGE * min(positive):
+    if positive and min(value or 0 for value in values) >= 0 and max(positive) > WIDE_RANGE * min(positive):
         axis.axes.set(**{f"{axis.axis_name}scale": "log"})
         axis.set_major_formatter("{x:g}")
         axis.set_minor_formatter("")

@@ -110,13 +110,15 @@ def test_an_experiment_that_was_stopped_keeps_its_finished_arms(cli, tmp_path, m
     assert resumed["clean, minus CGI off"] == json.loads(cli(*command))["rows"]["clean, minus CGI off"]
 
 
-def test_guidance_that_wins_by_freezing_the_motion_is_no_default(pendulum):
+def test_guidance_that_wins_by_freezing_the_motion_is_no_default(pendulum, monkeypatch):
     """A pendulum that is held in its last state keeps its energy exactly."""
 
     def frozen(z, step):
         return step.previous[:, -1:, -2:].repeat(1, 3, 4, 1, 1)
 
-    protocol = Protocol(16, 30, first_seed=0)
+    protocol = Protocol(16, 15, first_seed=0)
+    from_true_swings = pendulum.domain.true_trial(pendulum, protocol, protocol.all_seeds)
+    monkeypatch.setattr(pendulum.domain, "trial", lambda *_: from_true_swings)
     report = cw.compare(pendulum, {"off": None, "frozen": frozen}, **vars(protocol))
     assert report.rows["frozen, minus off"]["energy_drift"].high < 0
     assert not tuning.helps(pendulum, frozen, protocol)

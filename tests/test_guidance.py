@@ -166,7 +166,8 @@ def test_the_derived_step_reaches_the_minimum_whatever_the_gain_and_the_floor(ga
     assert steps.tolist() == pytest.approx([1 / (2 * gain**2)] * 3, rel=0.06)
 
 
-def test_the_step_scale_is_the_same_in_bfloat16(balls):
+def test_the_step_scale_is_the_same_in_bfloat16(balls, monkeypatch):
+    monkeypatch.setattr("cycleworld_core.sampling.calibration.VIDEOS", 4)
     rounded = copy.deepcopy(balls)
     rounded.generator.bfloat16(), rounded.corrector.network.bfloat16()
     assert measure_scales(rounded) == pytest.approx(measure_scales(balls), rel=0.3)

@@ -75,7 +75,7 @@ def test_a_killed_run_plays_and_opens(tmp_path, how):
 
 
 def test_the_command_line_shows_each_reading(tmp_path, capsys):
-    assert main(["generate", *map(str, SHORT), "--prompt", "a green ball", "--out", str(tmp_path)]) == 0
+    assert main(["generate", *map(str, SHORT), "--prompt", "a green ball, no gravity", "--out", str(tmp_path)]) == 0
     shown = capsys.readouterr().err
     assert "0 s: read as 'a red ball, a blue ball, gravity pulls down'." in shown
     assert "3 s: read as 'no gravity'. No effect: green" in shown

@@ -50,7 +50,7 @@ class Balls(Domain):
         "This small model knows red, green, blue and yellow balls, which the first prompt chooses, and gravity that "
         "pulls down, up, left or right, or none."
     )
-    watch = "Watch whether the balls keep their speed. This is the hard case: the cycle does not help here."
+    watch = "Watch whether the balls keep their speed. The cycle does not help here, and in time they lie on the floor."
     quick_prompts = MappingProxyType(
         {way: f"gravity pulls {way}" for way in ("down", "up", "left", "right")} | {"float": "no gravity"}
     )

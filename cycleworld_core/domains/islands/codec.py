@@ -23,7 +23,7 @@ PICTURES = 4  # per latent frame
 RELIEF = 1 / 28  # turns the height's gradient, per map width, into the palette's slope
 READ_SIDE = 128  # Pictures are read at this size.
 CACHED_PIXELS = 384 * 384  # are painted at a time on a CPU, since more would not fit its cache
-OURS = 0.04  # A picture that the fields read from it repaint this closely is one of this world's own.
+OURS = 0.1  # A picture that the fields read from it repaint this closely is one of this world's own.
 PLAIN = 3 / 255
 
 
@@ -55,7 +55,9 @@ class MapCodec(VideoCodec):
 
     def encode(self, pictures: Tensor) -> Tensor:
         return to_latents(
-            torch.stack([read(picture) for picture in pictures.flatten(0, 1)]).unflatten(0, pictures.shape[:2])
+            torch.stack([read(picture, refits=2) for picture in pictures.flatten(0, 1)]).unflatten(
+                0, pictures.shape[:2]
+            )
         )
 
     def encode_start(self, pictures: Tensor) -> Tensor:
@@ -95,18 +97,26 @@ def paint(maps: Tensor, size: Size) -> Tensor:
     return out
 
 
-def read(picture: Tensor) -> Tensor:
-    """The map in a picture [3, height, width]: a least-squares fit, each pixel weighted by what it tells."""
+def read(picture: Tensor, refits: int = 0) -> Tensor:
+    """The map in a picture [3, height, width]: a least-squares fit, each pixel weighted by what it tells.
+
+    refits: times to fit again without the pixels that disagree, as a compressed video's do along the coasts.
+    """
     picture = F.interpolate(picture[None], (READ_SIDE, READ_SIDE), mode="nearest-exact")[0]
     cell = (picture.clamp(0, 1) * 255).round().long() // palette.CELL
     mean, weight = (table[:, *cell] for table in palette.readings(picture.device))
     basis = enlargement(READ_SIDE, picture.device)
+    fields = _fit(basis, mean, weight)
+    for _ in range(refits):
+        fields = _fit(basis, mean, 1 / (1 / weight + (mean - basis @ fields @ basis.T).square()))
+    return fields
+
+
+def _fit(basis: Tensor, values: Tensor, weight: Tensor) -> Tensor:
     pairs = (basis[:, :, None] * basis[:, None]).flatten(1)
     normal = rearrange(pairs.T @ weight @ pairs, "c (y v) (x u) -> c (y x) (v u)", y=SIDE, x=SIDE)
-    fitted = torch.cholesky_solve(
-        (basis.T @ (weight * mean) @ basis).view(FIELDS, -1, 1), torch.linalg.cholesky(normal)
-    )
-    return fitted.view(FIELDS, SIDE, SIDE)
+    weighted = (basis.T @ (weight * values) @ basis).view(FIELDS, -1, 1)
+    return torch.cholesky_solve(weighted, torch.linalg.cholesky(normal)).view(FIELDS, SIDE, SIDE)
 
 
 @lru_cache(maxsize=8)

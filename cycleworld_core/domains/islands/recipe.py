@@ -11,7 +11,6 @@ from cycleworld_core.domains.islands.codec import PICTURES, MapCodec, MapCodecCo
 from cycleworld_core.domains.islands.simulator import FIELDS, SIDE
 from cycleworld_core.domains.islands.vocabulary import HEADING_DIM, TEXT_DIM, FlightPrompts, FlightPromptsConfig
 from cycleworld_core.evaluation.trials import Protocol
-from cycleworld_core.evaluation.tuning import TUNING
 from cycleworld_core.models.corrector import LocalCorrector, PaperCorrector
 from cycleworld_core.models.local import LocalConfig, LocalNetwork
 from cycleworld_core.models.transformer import CausalWan
@@ -38,24 +37,33 @@ CARD = Card(
     domain="islands",
 )
 LOCAL = LocalConfig(PICTURES * FIELDS, PICTURES, HEADING_DIM, depth=0, periodic=(SIDE, SIDE))
-PAIRS = Pairs(batch=96, openings=24, huber=0.02, context_noise=0.2)
+PAIRS = Pairs(batch=12, openings=4, huber=0.02, context_noise=0.3)
 
 
 @dataclass(frozen=True)
 class IslandsRecipe(Settings):
     network: Network = Network(96, 4, 192, 3)
-    generator: Denoising = Denoising(4500, optimiser=Optimiser(lr=6e-3), **vars(PAIRS))
+    generator: Denoising = Denoising(
+        8000, batch=24, openings=8, huber=0.02, context_noise=0.3, optimiser=Optimiser(lr=4e-3)
+    )
     local: LocalFitting = LocalFitting(2000, batch=8, lag_decay=2, optimiser=replace(EXACT, lr=5e-3))
     corrector: Denoising = Denoising(
-        500, batch=96, huber=0.02, pure_noise_share=1.0, context_noise=0.05, optimiser=Optimiser(lr=1e-3)
+        100, batch=12, huber=0.02, pure_noise_share=1.0, context_noise=0.05, optimiser=Optimiser(lr=3e-4)
     )
     """The paper's R, which is stored under the name `paper`."""
     ccl: SelfForcing = replace(
-        ANCHORED, batch=48, windows=24, lora_rank=0, cycle_scale=100, anchor=PAIRS, optimiser=Optimiser(lr=4e-4)
+        ANCHORED,
+        steps=200,
+        batch=8,
+        windows=24,
+        lora_rank=0,
+        cycle_scale=100,
+        anchor=PAIRS,
+        optimiser=Optimiser(lr=2e-4),
     )
     window_chunks: Count = 1
     """Chunks that one CCL update generates."""
-    tuning: Protocol = TUNING
+    tuning: Protocol = Protocol(seeds=5, seconds=15, first_seed=0)
     compute: Compute = Compute()
 
     def train(self, out: Path) -> Path:

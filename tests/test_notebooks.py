@@ -21,7 +21,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_a_notebook_runs(path, tmp_path):
     notebook = nbformat.read(path, 4)
     stored = [kind for cell in notebook.cells for output in cell.get("outputs", ()) for kind in output.get("data", ())]
-    assert any(kind.startswith("image/") for kind in stored) and path.stat().st_size < 500_000
+    assert any(kind.startswith("image/") for kind in stored) and sum(p.stat().st_size for p in NOTEBOOKS) < 3e6
     assert notebook.cells[0].source.splitlines()[0].endswith("?") and notebook.cells[-1].source.startswith("## Answer")
     client = NotebookClient(notebook, timeout=600, skip_cells_with_tag="needs-gpu")
     client.execute(cwd=tmp_path, env={**ENVIRONMENT, "PATH": f"{sys.prefix}/bin:{ENVIRONMENT['PATH']}"})

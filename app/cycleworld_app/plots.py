@@ -71,7 +71,7 @@ def discrepancy_chart(
         {
             "title": "discrepancy D",
             "type": "log",
-            "tickformat": ".2~g",
+            "exponentformat": "power",
             "minorloglabels": "none" if _decades(traces[: len(named)]) > 1.5 else "complete",
             "nticks": 4,
             "range": [-3, 0] if is_empty else None,

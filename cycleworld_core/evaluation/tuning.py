@@ -98,14 +98,13 @@ def helps(world: World, guidance: Guide, protocol: Protocol) -> bool:
         return joined(batches)
 
     off, on = measured(None), measured(guidance)
-    change = on["score"].estimate(minus=off["score"])
+    before, change = off["score"].estimate().value, on["score"].estimate(minus=off["score"])
     enough = min(off["moves"].total.mean(), off["should"].total.mean())
     kept = on["moves"].total.mean() / enough if enough else 1.0
     log.warning(
         "CGI changes the %s from %.3g by %s, with %.0f%% of the motion.",
-        *(name.replace("_", " "), off["score"].estimate().value or 0, format(change, "+.2g"), 100 * kept),
+        *(name.replace("_", " "), before or 0, format(change, "+.2g"), 100 * kept),
     )
-    before = off["score"].estimate().value
     if not change.trusted or before is None or change.low is None or change.high is None:
         return False
     return kept >= LEAST_MOTION and all(

@@ -13,10 +13,9 @@ from cycleworld_core.models.local import LocalConfig, LocalNetwork
 from cycleworld_core.models.world import World
 from cycleworld_core.training.data.clips import Source
 from cycleworld_core.training.job import Job
-from cycleworld_core.training.learner import Learner, Optimiser
-from cycleworld_core.training.loop import fit_one
+from cycleworld_core.training.learner import Optimiser
 from cycleworld_core.training.settings import Range, Share
-from cycleworld_core.training.stages.local import LocalFitting
+from cycleworld_core.training.stages.local import LocalFitting, fit_in_float32
 
 
 @dataclass(frozen=True)
@@ -70,6 +69,5 @@ def train_steps(job: Job, start: LocalNetwork, source: Source, config: StepFitti
     def loss(step: int) -> Tensor:
         return single_steps(step) if step < (1 - config.unrolled) * config.steps else whole_chunks(step)
 
-    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):  # It is trained in float32.
-        fit_one(job, config.steps, Learner(network, config.optimiser), loss)
+    fit_in_float32(job, network, config, loss)
     return job.result(network, start)

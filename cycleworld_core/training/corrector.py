@@ -25,7 +25,7 @@ from cycleworld_core.randomness import seed_for
 from cycleworld_core.sampling.guiding import preferred_guidance
 from cycleworld_core.sampling.prompts import Condition
 from cycleworld_core.sampling.rollout import Rollout
-from cycleworld_core.training.data.clips import LatentDataset
+from cycleworld_core.training.data.clips import LatentDataset, require_actions
 from cycleworld_core.training.data.prompts import embed, read_stories
 from cycleworld_core.training.data.shards import Shard, make_shards
 from cycleworld_core.training.finishing import as_loaded, holds, pair, weights_hash, write_once
@@ -118,10 +118,7 @@ class CorrectorRecipe(Settings):
         batch = 1 if large else min(64, math.ceil(videos / 10))
         count = max(2, math.ceil(videos / batch))
         source: Any = world.domain.clips(world) if world.card.actions else None
-        require(
-            hasattr(source, "actions") or not world.card.actions,
-            "Rollouts in this world need actions, and it has no training data to draw them from.",
-        )
+        require_actions(world, source)
 
         def make(number: int) -> Shard:
             texts = [prompts[i] for i in torch.randint(len(prompts), (batch,))]

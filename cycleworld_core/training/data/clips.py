@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from cycleworld_core.errors import require
+from cycleworld_core.models.world import World
+
 
 @dataclass(frozen=True)
 class Clips:
@@ -40,6 +43,14 @@ class Source(Protocol):
 class ActionSource(Source, Protocol):
     def actions(self, batch: int, chunks: int) -> Tensor:
         """[batch, chunks, pictures, size]: actions for rollouts of any length, as users would give them."""
+
+
+def require_actions(world: World, source: Source | None) -> None:
+    """A world that takes actions needs an `ActionSource`."""
+    require(
+        hasattr(source, "actions") or not world.card.actions,
+        "Rollouts in this world need actions, and it has no training data to draw them from.",
+    )
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from cycleworld_core.models.transformer import CausalWan
 from cycleworld_core.models.world import World
 from cycleworld_core.processes import rank
 from cycleworld_core.randomness import seed_for
-from cycleworld_core.training.data.clips import Source
+from cycleworld_core.training.data.clips import Source, require_actions
 from cycleworld_core.training.data.prompts import Story, embed
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner, Optimiser
@@ -97,10 +97,7 @@ class SelfForcing(Settings):
             source or not (self.anchor_weight or self.alternate or self.true_start),
             "anchor_weight, alternate and true_start need training data, which this world does not have.",
         )
-        require(
-            hasattr(source, "actions") or not world.card.actions,
-            "Rollouts in this world need actions, and it has no training data to draw them from.",
-        )
+        require_actions(world, source)
 
 
 def window_loss(window: Window, scorers: dmd.Scorers | None, config: SelfForcing) -> dict[str, Tensor]:

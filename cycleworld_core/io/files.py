@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import tempfile
+import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -101,3 +103,15 @@ def claimed(folder: Path) -> Iterator[None]:
 
 def holds_files(folder: Path) -> bool:
     return folder.is_dir() and any(path.name != LOCK for path in folder.iterdir())
+
+
+@contextmanager
+def opened_zip(path: Path) -> Iterator[zipfile.ZipFile]:
+    """A failure to read it, or one of its members, becomes a refusal."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except RuntimeError as error:
+        raise Refusal(f"{path.name} has a password, or a rare kind of compression. Zip it plainly.") from error
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise Refusal(f"{path.name} is not a whole zip file.") from error

@@ -1,8 +1,6 @@
 """Run folders: a video, its latents, and all that is needed to repeat it."""
 
 import base64
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -18,7 +16,7 @@ from torch import Tensor
 from cycleworld_core.cycle.guidance import Guide
 from cycleworld_core.cycle.methods import describe_guidance
 from cycleworld_core.errors import Refusal, parsed, require
-from cycleworld_core.io.files import read_json
+from cycleworld_core.io.files import opened_zip, read_json
 from cycleworld_core.io.growing import read_grown
 from cycleworld_core.io.recording import FILES, FORMAT, LATENTS, RECORD, STATES, VIDEO, frames_file, recording
 from cycleworld_core.io.records import Contents, Origin, UnsavedGuide, require_recordable
@@ -77,19 +75,14 @@ class Run:
     @classmethod
     def unpack(cls, path: Path, folder: Path) -> "Run":
         """Open a zipped run folder. Only a run's own files are extracted."""
-        try:
-            with zipfile.ZipFile(path) as archive:
-                members = [(PurePosixPath(m.filename).name, m) for m in archive.infolist()]
-                own = [(name, member) for name, member in members if name in FILES]
-                require([name for name, _ in own].count(RECORD) == 1, f"{path.name} must hold exactly one {RECORD}.")
-                require(sum(member.file_size for _, member in own) <= MAX_PACKED, f"{path.name} is too large to open.")
-                for name, member in own:
-                    member.filename = name
-                    archive.extract(member, folder)
-        except RuntimeError as error:
-            raise Refusal(f"{path.name} has a password, or a rare kind of compression. Zip it plainly.") from error
-        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-            raise Refusal(f"{path.name} is not a whole zip file.") from error
+        with opened_zip(path) as archive:
+            members = [(PurePosixPath(m.filename).name, m) for m in archive.infolist()]
+            own = [(name, member) for name, member in members if name in FILES]
+            require([name for name, _ in own].count(RECORD) == 1, f"{path.name} must hold exactly one {RECORD}.")
+            require(sum(member.file_size for _, member in own) <= MAX_PACKED, f"{path.name} is too large to open.")
+            for name, member in own:
+                member.filename = name
+                archive.extract(member, folder)
         return cls.load(folder)
 
     @property

@@ -74,6 +74,13 @@ class LocalCorrector(Corrector):
     def given(self, embedding: Tensor) -> Reverse:
         return Reverse(lambda x, noise: self.network(x, embedding), self.network.last_picture)
 
+    def whole(self, embedding: Tensor, earlier: Tensor) -> Reverse:
+        """R of the whole previous chunk, as in Eq. 5. `earlier` is the prompt that this chunk was made with.
+
+        CCL needs it. Held to the last picture alone, G learns to copy that picture's error instead of averaging it out.
+        """
+        return Reverse(lambda x, noise: self.network.chunk_before(x, embedding, earlier))
+
 
 def flip(x: Tensor) -> Tensor:
     """The paper's F: reverse the latent frames of x [batch, frames, channels, height, width]."""

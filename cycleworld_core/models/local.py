@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange, repeat
+from einops import rearrange, reduce, repeat
 from torch import Tensor, nn
 
 
@@ -27,6 +27,8 @@ class LocalConfig:
     kernel: int = 3
     periodic: tuple[int, int] | None = None
     """Height and width of latents that wrap round at their edges. They also get a convolution over the whole frame."""
+    patch: int = 1
+    """The ConvNet takes a square of this many cells a side as one place."""
 
 
 class Neighbours(nn.Linear):
@@ -67,7 +69,8 @@ class LocalNetwork(nn.Module):
             height, width = c.periodic
             self.phase = nn.Parameter(torch.zeros(conditions, channels, height, width // 2 + 1))
         if c.depth:
-            self.first, self.last = Neighbours(channels, c.width, c), Neighbours(c.width, channels, c)
+            per_place = channels * c.patch**2
+            self.first, self.last = Neighbours(per_place, c.width, c), Neighbours(c.width, per_place, c)
             self.condition = nn.Linear(conditions, c.width)
             self.blocks = nn.ModuleList(Gated(c) for _ in range(c.depth))
             for p in self.last.parameters():
@@ -79,7 +82,7 @@ class LocalNetwork(nn.Module):
         pictures = rearrange(x.float(), "b f (p c) h w -> b (f p) c h w", p=c.pictures)
         conditions = self.conditions(embedding.to(pictures), pictures.shape[1])
         if c.periodic:
-            pictures = self._transport(pictures, conditions)
+            pictures = self._transport(pictures, conditions.cumsum(1))
         if c.depth:
             rewound = pictures[:, :0]
             for i in reversed(range(pictures.shape[1])):  # Picture i joins the later ones, and all step back.
@@ -87,14 +90,29 @@ class LocalNetwork(nn.Module):
             pictures = rewound
         return rearrange(pictures, "b (f p) c h w -> b f (p c) h w", p=c.pictures)
 
+    def chunk_before(self, x: Tensor, embedding: Tensor, earlier: Tensor) -> Tensor:
+        """The whole chunk before x, which was made under the embedding `earlier`.
+
+        It ends with the mean of what x's pictures predict, and steps back from there.
+        """
+        c, count = self.config, x.shape[1] * self.config.pictures
+        last = reduce(self(x, embedding), "b f (p c) h w -> b 1 c h w", "mean", p=c.pictures)
+        pictures, conditions = last.expand(-1, count, -1, -1, -1), self.conditions(earlier.to(last), count)
+        if c.periodic:
+            pictures = self._transport(pictures, conditions.sum(1, keepdim=True) - conditions.cumsum(1))
+        if c.depth:
+            for i in reversed(range(1, count)):
+                pictures = torch.cat([self.step(pictures[:, :i], conditions[:, i]), pictures[:, i:]], 1)
+        return rearrange(pictures, "b (f p) c h w -> b f (p c) h w", p=c.pictures)
+
     def step(self, pictures: Tensor, condition: Tensor) -> Tensor:
         """One step back for pictures [batch, pictures, channels, height, width], under one condition per row."""
-        weight = self.first.weight
-        h = self.first(pictures.movedim(2, -1).to(weight.dtype))
+        weight, patch = self.first.weight, self.config.patch
+        h = self.first(F.pixel_unshuffle(pictures, patch).movedim(2, -1).to(weight.dtype))
         h = h + self.condition(condition.to(weight.dtype))[:, None, None, None]
         for block in self.blocks:
             h = h + block(h)
-        return pictures + self.last(h).movedim(-1, 2)
+        return pictures + F.pixel_shuffle(self.last(h).movedim(-1, 2), patch)
 
     def last_picture(self, chunk: Tensor) -> Tensor:
         """A chunk's last picture in the place of each of its pictures."""
@@ -108,16 +126,17 @@ class LocalNetwork(nn.Module):
         actions = summed[:, summed.shape[1] - pictures * c.action_dim :].unflatten(1, (pictures, c.action_dim))
         return torch.cat([prompt[:, None].expand(-1, pictures, -1), actions], -1)
 
-    def _transport(self, pictures: Tensor, conditions: Tensor) -> Tensor:
+    def _transport(self, pictures: Tensor, summed: Tensor) -> Tensor:
         """A circular convolution that turns the phase of each frequency by a learned angle per step.
 
         It preserves lengths. That matters, since the cycle amplifies whatever R shrinks.
+        summed: for each picture, the sum of the conditions of its steps.
         """
         # These columns hold each wave and its conjugate. Unless the two turn opposite ways, the wave shrinks.
         own = slice(None, None, pictures.shape[-1] // 2) if pictures.shape[-1] % 2 == 0 else slice(1)
         phase, edges = self.phase.clone(), self.phase[..., own]
         phase[..., own] = (edges - edges.flip(-2).roll(1, -2)) / 2
         with torch.autocast(pictures.device.type, enabled=False):
-            angle = (conditions.cumsum(1) @ phase.flatten(1).float()).unflatten(-1, phase.shape[1:])
+            angle = (summed @ phase.flatten(1).float()).unflatten(-1, phase.shape[1:])
             turned = torch.fft.rfft2(pictures) * torch.complex(angle.cos(), angle.sin())
             return torch.fft.irfft2(turned, pictures.shape[-2:])

@@ -12,7 +12,9 @@ from PIL import Image
 from torch import Tensor
 
 from cycleworld_core.cycle.guidance import Guide
+from cycleworld_core.models.world import World
 from cycleworld_core.sampling.disturbance import Disturbance
+from cycleworld_core.sampling.prompts import Condition
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +45,11 @@ class Chunk:
         if isinstance(blend, Tensor):
             return "(embedding)"
         return " + ".join(text if weight == 1 else f"{weight:.0%} {text}" for text, weight in blend.items())
+
+    def embedding(self, world: World) -> Tensor:
+        """Its prompts and actions, as a chunk after the opening reads them."""
+        encoder = world.text_encoder
+        return Condition.of(encoder, self.prompts, False, self.actions).embedding(encoder, world.card.actions)
 
     def _repr_html_(self) -> str | None:
         if self.frames.ndim < 4:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from cycleworld_core.models.cache import Past, Prefix
 from cycleworld_core.models.transformer import Text
 from cycleworld_core.models.world import World
 from cycleworld_core.sampling.prompts import Condition
@@ -61,15 +62,22 @@ class Context:
     def read(self, condition: Condition) -> Text:
         return self.world.generator.read(condition.embedding(self.world.text_encoder, self.world.card.actions))
 
-    def _remember(self, latents: Sequence[Tensor], first: int, end: int, text: Text) -> None:
-        x = torch.cat(list(latents[first:end]), 1).to(self.world.device)
-        self.world.generator.remember(
-            x, self.sampler.context_timestep, text, first * self.sampler.chunk_frames, self.cache
-        )
+    def for_training(self, latents: Sequence[Tensor], text: Text) -> Past:
+        """What the next chunk sees. A context that is encoded afresh takes part in the gradient; a rolling one cannot."""
+        if not (self.sampler.fresh_context and latents):
+            return self.cache.snapshot(self.sampler.chunk_frames)
+        return self._remember(latents, self._oldest(len(latents)), len(latents), text, Prefix())
+
+    def _remember(self, latents: Sequence[Tensor], first: int, end: int, text: Text, past: Past | None = None) -> Past:
+        x, start = torch.cat(list(latents[first:end]), 1).to(self.world.device), first * self.sampler.chunk_frames
+        return self.world.generator.remember(x, self.sampler.context_timestep, text, start, past or self.cache)
 
     def _encode_afresh(self, latents: Sequence[Tensor], end: int, text: Text) -> None:
         self.cache.clear()
-        self._remember(latents, max(0, end + 1 - self.sampler.context_frames // self.sampler.chunk_frames), end, text)
+        self._remember(latents, self._oldest(end), end, text)
+
+    def _oldest(self, chunk: int) -> int:
+        return max(0, chunk + 1 - self.sampler.context_frames // self.sampler.chunk_frames)
 
     def _recache(self, latents: Sequence[Tensor], end: int, text: Text) -> None:
         """LongLive's switch: one pass over the recent frames with the new text."""

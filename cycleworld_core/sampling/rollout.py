@@ -124,7 +124,7 @@ class Rollout:
 
         def generator(z: Tensor, t: float, sigma: float, train: bool) -> Tensor:
             words = context.read(context.ready.condition) if train else context.ready.text
-            past = context.cache.snapshot(sampler.chunk_frames) if train else context.cache
+            past = context.for_training(self._latents, words) if train else context.cache
             x0 = world.generator.denoise(z, t, sigma, words, n * sampler.chunk_frames, past)
             return disturbance.apply(world, x0, self.noise("disturbance")) if disturbance else x0
 
@@ -225,14 +225,18 @@ class Rollout:
             previous = self._latents[-1].to(world.device)
             if world.need_corrector().kind == "local":  # It takes no noise, and never sees the video's first frame.
                 return self.reverse(prompts, actions), previous, previous, 0
-            skip = len(self) == 1 and world.codec.lone_first_picture and previous.shape[1] > 1
-            return self.reverse(prompts, actions), previous, self.noise(*purpose), int(skip)
+            return self.reverse(prompts, actions), previous, self.noise(*purpose), self.lone_frames
 
         def discrepancy(x: Tensor) -> Tensor:
             reverse, previous, noise, skip = inputs()
             return cycle_discrepancy(reverse, x, previous, noise, skip)
 
         return discrepancy
+
+    @property
+    def lone_frames(self) -> int:
+        """How many leading frames of the last chunk are coded unlike all others, so that R cannot predict them."""
+        return int(len(self) == 1 and self.world.codec.lone_first_picture and self.world.chunk_shape[0] > 1)
 
     @property
     def _scales(self) -> Mapping[str, float]:

@@ -9,6 +9,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from cycleworld_core.cycle.reverse import cycle_discrepancy
+from cycleworld_core.models.corrector import LocalCorrector
 from cycleworld_core.models.world import World
 from cycleworld_core.processes import gathered
 from cycleworld_core.randomness import seed_for
@@ -90,9 +92,13 @@ class Streams:
                 videos.rollout.commit(Chunk(n, n * self.world.chunk_seconds, latent, rows, actions=actions))
 
     def _discrepancy(self, rollout: Rollout, chunk: Chunk) -> Tensor:
-        exact = self.world.need_corrector().kind == "local"
-        with torch.autocast(self.world.device.type, enabled=False) if exact else nullcontext():
-            return rollout.measure(chunk.prompts, "loss", actions=chunk.actions)(chunk.latent).mean()
+        world, corrector, previous = self.world, self.world.need_corrector(), rollout.history[-1]
+        local = isinstance(corrector, LocalCorrector)
+        with torch.autocast(world.device.type, enabled=False) if local else nullcontext():
+            if not isinstance(corrector, LocalCorrector) or not previous.prompts:  # A true start has no known actions.
+                return rollout.measure(chunk.prompts, "loss", actions=chunk.actions)(chunk.latent).mean()
+            reverse, x = corrector.whole(chunk.embedding(world), previous.embedding(world)), chunk.latent
+            return cycle_discrepancy(reverse, x, previous.latent.to(x), x, rollout.lone_frames).mean()
 
     def _begin(self, slot: int, number: int) -> Videos:
         """The same videos whenever it is called, so that a checkpoint needs only their number and latents."""

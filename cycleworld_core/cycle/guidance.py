@@ -79,15 +79,22 @@ class Guidance:
         if not (first <= step.number <= last and self.eta):
             return step.denoise(z)
         if self.target == "clean":
-            return self._descend(step.denoise(z), step.discrepancy, step)
-        return step.denoise(self._descend(z, lambda z: step.discrepancy(step.denoise(z)), step))
+            return self._descend(step.denoise(z), step.discrepancy, step)[0]
+        latest = z
 
-    def _descend(self, z: Tensor, discrepancy: Discrepancy, step: Step) -> Tensor:
-        """K times: z ← z − η·s·∇D(z)."""
+        def through_g(z: Tensor) -> Tensor:
+            nonlocal latest
+            return step.discrepancy(latest := step.denoise(z))
+
+        z, tried = self._descend(z, through_g, step)
+        return latest if tried else step.denoise(z)
+
+    def _descend(self, z: Tensor, discrepancy: Discrepancy, step: Step) -> tuple[Tensor, bool]:
+        """K times: z ← z − η·s·∇D(z). Also tells whether the last call of D was at the z that it gives."""
         require(self.scale is not None or self.target in step.scales, "No step scale is known: pass scale=.")
         s = step.scales[self.target] if self.scale is None else self.scale
         backtrack = (self.eta > PAPER_ETA or not step.costly) if self.backtrack is None else self.backtrack
-        z = z.detach()
+        z, tried = z.detach(), False
         for _ in range(self.k):
             d, gradient = value_and_gradient(discrepancy, z)
             update = self.eta * s * gradient
@@ -95,6 +102,7 @@ class Guidance:
             step.dropped.append(~finite)
             update = torch.where(rows(finite, z), update, 0)
             if backtrack:
-                update = update * rows(safe_share(discrepancy, z, d, gradient, update), z)
+                share = safe_share(discrepancy, z, d, gradient, update)
+                update, tried = update * rows(share, z), bool(share.all())
             z = z - update
-        return z
+        return z, tried

@@ -59,8 +59,12 @@ class CausalBlock(WanTransformerBlock):
         """All that follows self-attention."""
         (gate1, shift, gain, gate2), cross, norm = modulation, self.attn2, self.norm2
         h = torch.addcmul(h, gate1, self.attn1.to_out[0](attended))
-        x = modulate(h, cast(norm.bias, h), cast(norm.weight, h), self.eps)
-        h = h + cross.to_out[0](attend(self._normed(cross.to_q(x), cross.norm_q.weight), *text, text_bias))
+        if text[1].shape[1] == 1 and not self.training:  # A lone row of text gets all the attention, whatever the query.
+            read = text[1].flatten(2)
+        else:
+            x = modulate(h, cast(norm.bias, h), cast(norm.weight, h), self.eps)
+            read = attend(self._normed(cross.to_q(x), cross.norm_q.weight), *text, text_bias)
+        h = h + cross.to_out[0](read)
         up, _, down = self.ffn.net
         return torch.addcmul(h, gate2, down(up(modulate(h, shift, gain, self.eps))))
 

@@ -57,7 +57,7 @@ class IslandsRecipe(Settings):
         batch=8,
         windows=24,
         lora_rank=0,
-        cycle_scale=100,
+        cycle_scale=1000,
         anchor=PAIRS,
         optimiser=Optimiser(lr=2e-4),
     )

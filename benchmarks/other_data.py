@@ -20,11 +20,12 @@ from tqdm.auto import trange
 from cycleworld_app.cli import main
 
 CLIPS = ("bigbuckbunny.mp4", "bikes.mp4", "carphone_pristine.mp4")  # The fourth is a distorted copy of the third.
+FIRST_SEED = 10_000  # The options were chosen on episodes of lower seeds.
 SMALL = """--network.dim 64 --network.num-heads 2 --network.ffn-dim 192 --network.num-layers 3
     --generator.pure-noise-share 0.7 --compute.precision float32"""
 OPTIONS = {
-    "acrobot": f"""{SMALL} --generator.steps 4000 --generator.batch 64 --generator.context-noise 0
-        --corrector.steps 8000 --corrector.unrolled 0 --tuning.seconds 15""",
+    "acrobot": f"""{SMALL} --generator.steps 12000 --generator.batch 64 --generator.context-noise 0
+        --corrector.steps 20000 --corrector.unrolled 0 --tuning.seconds 22""",
     "pendulum": f"""{SMALL} --codec whole:10 --fps 20 --generator.steps 5000 --generator.batch 64
         --corrector.steps 5000 --corrector.batch 64 --corrector.together 4 --corrector.noise 0.1
         --corrector.unrolled 0.7""",
@@ -36,7 +37,7 @@ OPTIONS = {
 def record(task: Any, runs: int, draw: Callable[..., Any], observe: Callable[[Any], Any], path: Path) -> None:
     """Episodes of Gymnasium's own length, under random actions."""
     observations, actions = [], []
-    for seed in trange(runs, desc="simulating"):
+    for seed in trange(FIRST_SEED, FIRST_SEED + runs, desc="simulating"):
         moves = draw(np.random.default_rng(seed), task.spec.max_episode_steps - 1)
         seen = [observe(task.reset(seed=seed)[0])]
         seen += [observe(task.unwrapped.step(move)[0]) for move in moves]
@@ -82,7 +83,7 @@ def benchmark(name: str, out: Path, options: list[str]) -> int:
         {"acrobot": acrobot, "pendulum": pendulum, "footage": footage}[name](partial)
         partial.rename(data)
     train = ["train", "custom", "--data", str(data), "--out", str(out / "training"), "--name", name]
-    drift = ["eval", "drift", "--world", str(out / "training" / "world"), "--seeds", "100", "--seconds", "60"]
+    drift = ["eval", "drift", "--world", str(out / "training" / "world"), "--seeds", "150", "--seconds", "60"]
     status = main([*train, *OPTIONS[name].split(), *options])
     return status or main([*drift, "--out", str(out / "report"), "--overwrite"])
 

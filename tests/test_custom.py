@@ -14,16 +14,21 @@ from hypothesis import strategies as st
 
 import cycleworld_core as cw
 from cycleworld_app.cli import main
+from cycleworld_core.domains.custom.corrector import StepFitting, train_steps
 from cycleworld_core.domains.custom.store import PAIR, Split
 from cycleworld_core.domains.pendulum import simulator as pendulum
 from cycleworld_core.evaluation.trials import Protocol, reverse_errors
 from cycleworld_core.io.video import write_video
 from cycleworld_core.models.local import LocalConfig, LocalNetwork
+from cycleworld_core.training.data.clips import LatentDataset
+from cycleworld_core.training.job import Job
+from cycleworld_core.training.learner import Optimiser
 
 TINY = ("--network.dim", "12", "--network.num-heads", "2", "--network.ffn-dim", "16", "--network.num-layers", "1")
 BRIEF = ("--tuning.seeds", "2", "--tuning.seconds", "1.5")
 QUICK = (*TINY, *BRIEF, "--generator.steps", 2, "--corrector.steps", 2, "--corrector.width", 8, "--corrector.depth", 1)
 SWINGS = pendulum.swings(3, 64, seed=0)
+ONE = torch.ones(3, 1)
 STORED = Path(__file__).parent / "stored" / "training-1-custom"
 
 
@@ -115,6 +120,33 @@ def test_the_local_corrector_takes_picture_k_back_k_steps():
     for n in (2, 1, 0):
         third = network.step(third, conditions[:, n])
     torch.testing.assert_close(network(x, embedding)[:, 1:, :2], third)
+
+
+def test_the_chunk_before_is_the_mean_prediction_stepped_back_under_its_own_actions():
+    torch.manual_seed(0)
+    network = LocalNetwork(LocalConfig(2, action_dim=1, width=8))
+    torch.nn.init.normal_(network.last.weight, std=0.1)
+    x, (embedding, earlier) = torch.randn(1, 3, 2, 3, 3), torch.randn(2, 1, 1, 3)
+    pictures, conditions = [network(x, embedding).mean(1, keepdim=True)], network.conditions(earlier, 3)
+    for n in (2, 1):
+        pictures.insert(0, network.step(pictures[0], conditions[:, n]))
+    torch.testing.assert_close(network.chunk_before(x, embedding, earlier), torch.cat(pictures, 1))
+
+
+def test_contraction_makes_the_corrector_blind_to_what_the_data_never_shows(tmp_path):
+    """Two features are always equal and never change, so R must keep their sum and has no use for their difference."""
+    torch.manual_seed(0)
+    videos = list(torch.randn(200, 1, 1, 1, 1).expand(-1, 6, 2, 1, 1))
+    source, start = LatentDataset(videos, [torch.zeros(1, 1)] * 200), LocalNetwork(LocalConfig(2, 1, 0, 0, 8, 1, 1))
+
+    def gains(contraction):
+        config = StepFitting(300, contraction=contraction, unrolled=0, optimiser=Optimiser(lr=0.02))
+        network = train_steps(Job(tmp_path / str(contraction)), start, source, config)
+        along, across, rest = network.step(torch.tensor([[0.1, 0.1], [0.1, -0.1], [0, 0]]).view(3, 1, 2, 1, 1), ONE)
+        return [(each - rest).norm().item() / 0.02**0.5 for each in (along, across)]
+
+    assert gains(0.0) == pytest.approx([1, 1], abs=0.05)
+    assert gains(StepFitting(0).contraction) == pytest.approx([1, 0], abs=0.15)
 
 
 def test_a_world_of_videos_reads_its_captions_and_resumes_inside_its_data(cli, tmp_path, caplog):

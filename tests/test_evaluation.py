@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cycleworld_core as cw
-from cycleworld_core.evaluation import bound, comparison, tuning
+from cycleworld_core.evaluation import bound, comparison, drift, tuning
 from cycleworld_core.evaluation.trials import Protocol
 from support import ROOT
 
@@ -92,8 +92,11 @@ def test_a_report_is_replaced_only_on_request(cli, tmp_path):
     assert json.loads((tmp_path / "physics.json").read_text())["settings"]["seeds"] == 3
 
 
-def test_an_experiment_that_was_stopped_keeps_its_finished_arms(cli, tmp_path, monkeypatch):
-    measure, calls = comparison.measure_scores, []
+@pytest.mark.parametrize(
+    "words, module, row", [(("experiment", "modes"), comparison, "clean, minus CGI off"), (("drift",), drift, "0.75 s")]
+)
+def test_a_report_that_was_stopped_keeps_its_finished_arms(cli, tmp_path, monkeypatch, words, module, row):
+    measure, calls = module.play, []
 
     def stopping(*arguments):
         calls.append(arguments)
@@ -101,13 +104,13 @@ def test_an_experiment_that_was_stopped_keeps_its_finished_arms(cli, tmp_path, m
             raise KeyboardInterrupt
         return measure(*arguments)
 
-    monkeypatch.setattr(comparison, "measure_scores", stopping)
-    command = ("eval", "experiment", "modes", "--world", "pendulum", *FEW)
+    monkeypatch.setattr(module, "play", stopping)
+    command = ("eval", *words, "--world", "pendulum", *FEW)
     with pytest.raises(AssertionError, match="Stopped"):
         cli(*command, "--out", tmp_path)
     resumed = json.loads(cli(*command, "--out", tmp_path))["rows"]
-    assert len(calls) == 4
-    assert resumed["clean, minus CGI off"] == json.loads(cli(*command))["rows"]["clean, minus CGI off"]
+    assert len(calls) == 4 and not list(tmp_path.glob("part-*"))
+    assert resumed[row] == json.loads(cli(*command))["rows"][row]
 
 
 def test_guidance_that_wins_by_freezing_the_motion_is_no_default(pendulum, monkeypatch):

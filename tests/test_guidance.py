@@ -135,14 +135,15 @@ def test_batch_rows_do_not_affect_each_other():
         assert batch.history[-1].discrepancy[row] == pytest.approx(single.history[-1].discrepancy, rel=1e-4)
 
 
-def test_a_step_that_is_not_finite_is_dropped_for_its_row_and_reported(caplog):
+@pytest.mark.parametrize("guidance", [cw.Guidance(), cw.Guidance(target="clean", conjugate=True)])
+def test_a_step_that_is_not_finite_is_dropped_for_its_row_and_reported(caplog, guidance):
     def poisoned(z, step):
         factor = torch.tensor([float("nan"), 1.0])
-        return cw.Guidance()(z, replace(step, discrepancy=lambda x: step.discrepancy(x) * factor))
+        return guidance(z, replace(step, discrepancy=lambda x: step.discrepancy(x) * factor))
 
     rollout = play(poisoned, 2, seed=[0, 1])
     close(rollout.latents[0], play(None, 2, seed=0).latents[0])
-    close(rollout.latents[1], play(cw.Guidance(), 2, seed=1).latents[0])
+    close(rollout.latents[1], play(guidance, 2, seed=1).latents[0])
     assert rollout.history[1].dropped == 4 and "dropped 4" in caplog.text
 
 
@@ -185,6 +186,25 @@ def test_no_update_raises_the_discrepancy(target, eta):
 
     play(watched, 3)
     assert all(after <= before for before, after in steps) and any(after < before for before, after in steps)
+
+
+@pytest.mark.parametrize("target", ["noisy", "clean"])
+@pytest.mark.parametrize("eta", [10, 300, 10_000])
+def test_the_result_is_gs_estimate_after_the_update_that_was_taken(target, eta):
+    """For G(z) = 2z and D = |x|², an update that is shortened to the minimum gives 0, and a short one is known too."""
+    z = keyed_noise((3, 50))
+    step = cw.Step(1, lambda z: 2 * z, lambda x: x.square().sum(1))
+    gain = 8 if target == "noisy" else 2
+    close(cw.Guidance(eta, target=target, scale=1e-3)(z, step), 2 * z * max(0, 1 - gain * eta * 1e-3))
+
+
+@given(st.integers(0, 100), st.sampled_from([2.5, 10, 60]))
+def test_conjugate_updates_solve_a_stretched_problem_that_plain_ones_do_not(seed, eta):
+    z, goal, gains = keyed_noise((2, 3), seed) + 10, keyed_noise((2, 3), "goal") + 10, torch.tensor([1.0, 5, 25])
+    step = cw.Step(1, lambda z: z, lambda x: (gains * (x - goal)).square().sum(1))
+    plain, conjugate = (cw.Guidance(eta, 12, target="clean", scale=1, conjugate=c)(z, step) for c in (False, True))
+    close(conjugate, z.lerp(goal, min(1, eta / 10)), 0.01)
+    assert (plain - goal).abs().max() > 0.01
 
 
 def best_of_two(z, step):

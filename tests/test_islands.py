@@ -137,6 +137,20 @@ def test_the_local_corrector_is_far_more_exact_than_the_papers(islands):
     assert 1000 * local < paper < 0.02 and mirror < 0.02
 
 
+def test_the_local_corrector_gives_the_whole_chunk_before_also_across_a_turn(islands):
+    torch.manual_seed(0)
+    clips = FlightClips().clips(0, 16, 2)
+    (previous, x), (earlier, text) = clips.latents.unbind(1), clips.text.unbind(1)
+    assert (earlier != text).any()
+    close(islands.corrector.whole(text, earlier).predict(x, x), previous, 0.01)
+
+
+def test_the_variant_ccl_drifts_less_than_its_twin(islands):
+    worlds = islands, cw.load_world("islands", variant="ccl")
+    baseline, ccl = (final_error(fly(world, None, 20, seed=range(4))) for world in worlds)
+    assert ccl < 0.9 * baseline
+
+
 def test_the_bound_is_tight_for_an_error_that_is_known(islands):
     """With an exact R, adding 0.01 to every true chunk gives C = 1 and a drift of exactly n·δ."""
 
@@ -147,7 +161,7 @@ def test_the_bound_is_tight_for_an_error_that_is_known(islands):
     delta = 0.01 * np.prod(islands.chunk_shape) ** 0.5
     assert row["C"] == pytest.approx(1, abs=0.002) and row["δ"] == pytest.approx(delta, rel=0.02)
     assert row["last_drift"].value == pytest.approx(3 * delta, rel=0.02)
-    assert row["last_bound"] == pytest.approx(3 * delta, rel=0.05)
+    assert [row["last_bound"], row["last_bound_by_theorem"]] == pytest.approx([3 * delta] * 2, rel=0.05)
 
 
 @pytest.mark.parametrize("ground, ink", [("white", "crimson"), ("black", "white"), ("#14468a", "white")])

@@ -12,7 +12,7 @@ from cycleworld_core.cycle.guidance import Step
 from cycleworld_core.cycle.reverse import cycle_discrepancy
 from cycleworld_core.models.transformer import TransformerConfig
 from cycleworld_core.worlds.acceleration import accelerate
-from support import close, random_network, random_world
+from support import SMALL, close, random_network, random_world
 
 
 @pytest.fixture
@@ -41,6 +41,16 @@ def test_every_parameter_gets_the_gradient_that_it_gets_in_training(world):
     loaded = gradients(world.generator)
     assert all(gradient is not None and gradient.any() for gradient in loaded.values())
     torch.testing.assert_close(loaded, gradients(random_network(1).train()))
+
+
+def test_a_lone_row_of_text_gives_what_attention_to_it_gives():
+    network, x, embedding = (
+        random_network(1, replace(SMALL, text_len=1)),
+        torch.randn(2, 3, 16, 4, 6),
+        torch.randn(2, 1, 8),
+    )
+    short, attended = (network.train(mode)(x, 500.0, network.read(embedding)) for mode in (False, True))
+    torch.testing.assert_close(short, attended)
 
 
 @pytest.mark.parametrize("copied", [False, True])

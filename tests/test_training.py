@@ -117,6 +117,26 @@ def test_the_cycle_gradient_reaches_g_through_r_and_vanishes_at_zero(tmp_path):
     torch.testing.assert_close(gradients(tmp_path, 0.1), gradients(tmp_path, 0) + cycle)
 
 
+def test_with_a_fresh_context_the_cycle_gradient_agrees_with_finite_differences(tmp_path):
+    """The keys and values of the context come from the same weights, and so must be part of it."""
+    world = random_world(Sampler(context_frames=6, sink_frames=0, fresh_context=True))
+    first = Streams(world, [("a",)], 2, 1, 2, seed=0)
+    first.advance(0, 1, gradient=False)
+    world = replace(world, generator=Job(tmp_path).trainee(world.generator))
+    weight = world.generator.blocks[0].attn1.to_v.weight
+
+    def cycle():
+        (streams := Streams(world, [("a",)], 2, 1, 2, seed=0)).restore(first.state())
+        return streams.advance(0, 1, gradient=True, cycle=True).cycle
+
+    (gradient,) = torch.autograd.grad(cycle(), weight)
+    values, start = [], weight.data
+    for h in (0.05, -0.05):
+        weight.data = start + h * gradient / gradient.norm()
+        values.append(cycle().item())
+    assert (values[0] - values[1]) / 0.1 == pytest.approx(gradient.norm().item(), rel=0.02)
+
+
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_gradient_checkpointing_gives_equal_gradients(tmp_path, lora_rank):
     plain = gradients(tmp_path, 0.1, lora_rank=lora_rank)

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from cycleworld_core.cycle.descent import Discrepancy, rows, safe_share, value_and_gradient
+from cycleworld_core.cycle.descent import Discrepancy, minimise, rows, safe_share, value_and_gradient
 from cycleworld_core.errors import Refusal, require, require_number
 
 Target = Literal["noisy", "clean"]
@@ -60,12 +60,15 @@ class Guidance:
     """s, in place of the one measured for the world."""
     backtrack: bool | None = None
     """Shorten or drop an update that overshoots. None does, except up to η = 10 where D is costly."""
+    conjugate: bool = False
+    """Seek the minimum of D by K conjugate gradients, in place of Eq. 8. η = 10 or more then goes all the way there."""
 
     def __post_init__(self) -> None:
         require_number("eta", self.eta, 0, 10_000)
         require_number("k", self.k, 0, 100, whole=True)
         require(self.target in ("noisy", "clean"), f"target must be 'noisy' or 'clean', not {self.target!r}.")
         require(self.backtrack in (None, True, False), f"backtrack must be True or False, not {self.backtrack!r}.")
+        require(self.conjugate in (True, False), f"conjugate must be True or False, not {self.conjugate!r}.")
         if self.scale is not None:
             require_number("scale", self.scale, 0, 10**12)
         if self.window is not None:
@@ -91,10 +94,12 @@ class Guidance:
 
     def _descend(self, z: Tensor, discrepancy: Discrepancy, step: Step) -> tuple[Tensor, bool]:
         """K times: z ← z − η·s·∇D(z). Also tells whether the last call of D was at the z that it gives."""
+        z, tried = z.detach(), False
+        if self.conjugate:
+            return z.lerp(minimise(discrepancy, z, self.k, step.dropped), min(1, self.eta / PAPER_ETA)), False
         require(self.scale is not None or self.target in step.scales, "No step scale is known: pass scale=.")
         s = step.scales[self.target] if self.scale is None else self.scale
         backtrack = (self.eta > PAPER_ETA or not step.costly) if self.backtrack is None else self.backtrack
-        z, tried = z.detach(), False
         for _ in range(self.k):
             d, gradient = value_and_gradient(discrepancy, z)
             update = self.eta * s * gradient

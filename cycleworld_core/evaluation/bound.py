@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -48,6 +49,11 @@ def _product(size: float, factor: float) -> float:
     return size * factor if size else 0.0
 
 
+def _unrolled(c: float, cycles: Sequence[float], epsilon: float) -> float:
+    """Theorem 1, chunk after chunk, with each one's own cycle distance in place of the worst."""
+    return reduce(lambda drift, cycle: min(step_bound(c, cycle, drift, epsilon), LARGEST), cycles, 0.0)
+
+
 @torch.no_grad()
 def measure_bound(world: World, protocol: Protocol, guidance: Guide) -> Report:
     """Each video starts from a true chunk, so e_0 = 0."""
@@ -59,6 +65,7 @@ def measure_bound(world: World, protocol: Protocol, guidance: Guide) -> Report:
         drift, cycle = terms[f"drift, {name}"], terms[f"cycle, {name}"]
         c = (drift[:, 1:] / terms[f"seen, {name}"]).nan_to_num(0, 0).max().item() or 1.0
         bounds = [min(horizon_bound(c, cycle.max().item(), epsilon, n), LARGEST) for n in range(chunks)]
+        by_theorem = [_unrolled(c, video, epsilon) for video in cycle.tolist()]
         lines |= {f"drift, {name}": drift.mean(0).tolist(), f"bound, {name}": bounds}
         rows[name] = {
             "C": c,
@@ -67,6 +74,7 @@ def measure_bound(world: World, protocol: Protocol, guidance: Guide) -> Report:
             "mean_cycle_distance": Tally.of(cycle).estimate(),
             "last_drift": Tally.of(drift[:, -1]).estimate(),
             "last_bound": bounds[-1],
+            "last_bound_by_theorem": sum(by_theorem) / len(by_theorem),
         }
     if "twin" in terms:
         lines["perturbed simulator"] = terms["twin"].mean(0).tolist()

@@ -3,22 +3,21 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-
-import numpy as np
 
 from cycleworld_core.cycle.guidance import Guide
 from cycleworld_core.domain import Trial
 from cycleworld_core.errors import require
+from cycleworld_core.evaluation.kept import Kept
 from cycleworld_core.evaluation.report import INTERVALS, Cell, Report, world_settings
 from cycleworld_core.evaluation.statistics import Tally
 from cycleworld_core.evaluation.trials import TEST_SEEDS, Protocol, play, true_chunks
-from cycleworld_core.io.files import read_json, write_json
 from cycleworld_core.models.world import World
-from cycleworld_core.randomness import seed_for
 from cycleworld_core.sampling.chunk import Chunk
 from cycleworld_core.sampling.guiding import check_guidance
 
+SECONDS = "seconds that it took"
 Arm = Guide | tuple[World, Guide | None] | None
 """A guidance method or None for no guidance, optionally with another world of the same domain."""
 
@@ -76,13 +75,15 @@ def compare(
     for name, (other, guidance) in pairs.items():
         require(other.card.domain == world.card.domain, f"The arm {name} is of another domain, with other scores.")
         check_guidance(other, guidance)
-    tallies, rows = {}, dict[str, Mapping[str, Cell]]()
+    tallies, rows, kept = {}, dict[str, Mapping[str, Cell]](), Kept(keep)
     for name, (other, guidance) in pairs.items():
-        tallies[name], took = _kept_scores(other, protocol, guidance, keep)
-        rows[name] = {**{key: tallies[name][key].estimate() for key in world.domain.scores}, "seconds": took}
-    if keep:
-        for pair in pairs.values():
-            _kept_path(*pair, protocol, keep).unlink(missing_ok=True)
+        measure = partial(_timed_scores, other, protocol, guidance)
+        tallies[name] = scores = kept.tallies((world_settings(other, guidance), protocol), measure)
+        rows[name] = {
+            **{key: scores[key].estimate() for key in world.domain.scores},
+            "seconds": scores[SECONDS].total.item(),
+        }
+    kept.discard()
     first, *others = tallies
     for name in others:
         differences = {key: tallies[name][key].estimate(tallies[first][key]) for key in world.domain.scores}
@@ -92,22 +93,6 @@ def compare(
     return Report(title, settings, rows, [f"{INTERVALS} Differences are paired. Better is, for {directions}."])
 
 
-def _kept_path(world: World, guidance: Guide | None, protocol: Protocol, folder: Path) -> Path:
-    return folder / f"arm-{seed_for(world_settings(world, guidance), protocol):x}.json"
-
-
-def _kept_scores(
-    world: World, protocol: Protocol, guidance: Guide | None, keep: Path | None
-) -> tuple[dict[str, Tally], float]:
-    """The scores, and the seconds that they took."""
-    path = _kept_path(world, guidance, protocol, keep) if keep else None
-    if path and path.exists():
-        kept = read_json(path)
-        return {name: Tally(*np.array(pair)) for name, pair in kept["scores"].items()}, kept["seconds"]
+def _timed_scores(world: World, protocol: Protocol, guidance: Guide | None) -> dict[str, Tally]:
     began = time.perf_counter()
-    tallies, took = measure_scores(world, protocol, guidance), time.perf_counter() - began
-    if path:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        scores = {name: [tally.total.tolist(), tally.count.tolist()] for name, tally in tallies.items()}
-        write_json(path, {"scores": scores, "seconds": took})
-    return tallies, took
+    return measure_scores(world, protocol, guidance) | {SECONDS: Tally.of([time.perf_counter() - began])}

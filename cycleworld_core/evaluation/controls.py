@@ -36,8 +36,9 @@ class ContextGain:
 
 
 def repetition(world: World, guidance: Guidance, protocol: Protocol) -> tuple[World, Guidance]:
-    """The same form of CGI with a `Repeater`."""
-    repeater, guidance = Repeater(world.need_corrector().network), replace(guidance, scale=None)
+    """CGI on the same target and steps with a `Repeater`. Its D is a plain square, for which one update is enough."""
+    repeater = Repeater(world.need_corrector().network)
+    guidance = replace(guidance, k=1, scale=None, conjugate=False)
     hashes = {**world.hashes, "corrector": Repeater.kind}
     world = with_pairing(replace(world, hashes=hashes), repeater, Pairing())
     scale, tuning = measure_scales(world, share=1)[guidance.target], _tuning(protocol)

@@ -1,16 +1,19 @@
 """Does the cycle help here? Error and motion against the horizon, for videos that start from a true chunk."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from cycleworld_core.cycle.guidance import Guidance, Guide
+from cycleworld_core.domain import Trial
 from cycleworld_core.evaluation.controls import repetition
+from cycleworld_core.evaluation.kept import Kept
 from cycleworld_core.evaluation.report import INTERVALS, Cell, Curve, Report, world_settings
 from cycleworld_core.evaluation.statistics import FEWEST, Estimate, Tally
 from cycleworld_core.evaluation.trials import Protocol, play, reverse_errors
@@ -33,24 +36,28 @@ class Drift(Report):
 
 
 @torch.no_grad()
-def measure_drift(world: World, protocol: Protocol, guidance: Guide | None = None) -> Drift:
-    """The arms are `off`, `cgi` and the control `repetition`. By default, CGI is the form that suits the world."""
+def measure_drift(world: World, protocol: Protocol, guidance: Guide | None = None, keep: Path | None = None) -> Drift:
+    """The arms are `off`, `cgi` and the control `repetition`. By default, CGI is the form that suits the world.
+
+    keep: a folder in which finished batches wait for the others.
+    """
     world.need_corrector()
     guidance = guidance or preferred_guidance(world)
     form = guidance if isinstance(guidance, Guidance) else preferred_guidance(world)
     arms = {"off": (world, None), "cgi": (world, guidance), "repetition": repetition(world, form, protocol)}
-    batches = defaultdict(list)
+    kept, batches = Kept(keep), defaultdict(list)
     for seeds in protocol.batches(world):
         trial = world.domain.true_trial(world, protocol, seeds)
         assert trial.truth is not None
         batches["R", "error"].append([Tally.of(reverse_errors(world, trial, seeds))])
         for name, (each, guide) in arms.items():
-            latents = [chunk.latent for chunk in play(each, trial, seeds, guide)]
-            pairs = list(zip(latents[1:], trial.truth.unbind(1)[1:], strict=True))
-            batches[name, "error"].append([_error(world, *pair) for pair in pairs])
-            batches[name, "motion"].append([_motion(world, *pair) for pair in pairs])
+            part = world_settings(each, guide), protocol, seeds
+            measured = kept.tallies(part, partial(_by_horizon, each, trial, seeds, guide))
+            for what in ("error", "motion"):
+                batches[name, what].append([measured[f"{what} {n}"] for n in range(1, trial.truth.shape[1])])
             if guide is None:
-                batches["G", "error"].append([Tally.of((latents[1] - trial.truth[:, 1]).square())])
+                batches["G", "error"].append([measured["first latent"]])
+    kept.discard()
     tallies = {key: [Tally.join(each) for each in zip(*parts, strict=False)] for key, parts in batches.items()}
 
     seconds = [n * world.chunk_seconds for n in range(1, len(tallies["off", "error"]) + 1)]
@@ -75,12 +82,14 @@ def measure_drift(world: World, protocol: Protocol, guidance: Guide | None = Non
     return Drift("Drift", settings, rows, notes, curves)
 
 
-def _error(world: World, latent: Tensor, truth: Tensor) -> Tally:
-    return Tally.of((world.domain.observed(world, latent) - world.domain.observed(world, truth)).square())
-
-
-def _motion(world: World, latent: Tensor, truth: Tensor) -> Tally:
-    return Tally(motion(world, latent).numpy(), motion(world, truth).numpy())
+def _by_horizon(world: World, trial: Trial, seeds: Sequence[int], guidance: Guide | None) -> dict[str, Tally]:
+    assert trial.truth is not None
+    latents, observed = [chunk.latent for chunk in play(world, trial, seeds, guidance)], world.domain.observed
+    tallies = {"first latent": Tally.of((latents[1] - trial.truth[:, 1]).square())}
+    for n, (latent, truth) in enumerate(zip(latents[1:], trial.truth.unbind(1)[1:], strict=True), 1):
+        tallies[f"error {n}"] = Tally.of((observed(world, latent) - observed(world, truth)).square())
+        tallies[f"motion {n}"] = Tally(*(motion(world, x).double().numpy() for x in (latent, truth)))
+    return tallies
 
 
 def _outcome(seconds: float, errors: Mapping[str, Tally], motions: Mapping[str, Estimate]) -> str:

@@ -20,7 +20,7 @@ from cycleworld_core.sampling.guiding import preferred_guidance
 
 TUNING = Protocol(seeds=32, seconds=60, first_seed=0)
 SHARES = (1, 1 / 2, 1 / 4, 1 / 16, 1 / 64)  # of the step to the minimum of D
-UPDATES, WORTH_THE_TIME = (8, 32), 0.1
+WORTH_THE_TIME = 0.1  # the share of the error that more updates must remove
 LEAST_MOTION = 0.9  # that guidance must keep
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -63,7 +63,8 @@ def tune_scale(world: World, guidance: Guidance, longest: float, protocol: Proto
 def tune_updates(world: World, guidance: Guidance, protocol: Protocol) -> Guidance:
     """An R that stretches some directions more than others needs many updates. They go into the last step."""
     last = len(world.card.sampler.timesteps)
-    candidates = [guidance, *(replace(guidance, k=k, window=(last, last)) for k in UPDATES)]
+    several = replace(guidance, k=8, window=(last, last))
+    candidates = [guidance, several, replace(several, k=32, conjugate=True)]
     return first_minimum(candidates, lambda each: cost(world, each, protocol), margin=WORTH_THE_TIME)
 
 

@@ -59,7 +59,9 @@ class CausalBlock(WanTransformerBlock):
         """All that follows self-attention."""
         (gate1, shift, gain, gate2), cross, norm = modulation, self.attn2, self.norm2
         h = torch.addcmul(h, gate1, self.attn1.to_out[0](attended))
-        if text[1].shape[1] == 1 and not self.training:  # A lone row of text gets all the attention, whatever the query.
+        if (
+            text[1].shape[1] == 1 and not self.training
+        ):  # A lone row of text gets all the attention, whatever the query.
             read = text[1].flatten(2)
         else:
             x = modulate(h, cast(norm.bias, h), cast(norm.weight, h), self.eps)

@@ -96,6 +96,11 @@ class World:
         """The same networks, making pictures of this width and height."""
         return replace(self, card=replace(self.card, size=self.codec.checked(size, self.card.size)))
 
+    def typical_actions(self, chunks: int = 1) -> torch.Tensor | None:
+        """For a video whose actions do not matter, in a world that takes them."""
+        space = self.card.actions
+        return space.typical.expand(chunks * self.chunk_pictures, -1) if space else None
+
     def need_corrector(self) -> Corrector:
         if self.corrector is None:
             raise Refusal(

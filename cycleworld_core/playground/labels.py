@@ -30,6 +30,8 @@ def describe(guidance: Guide | None, with_target: bool = False) -> str:
     details = []
     if guidance.k != 1:
         details.append(f"K {guidance.k}")
+    if guidance.conjugate:
+        details.append("conjugate")
     if guidance.window:
         details.append("steps {}–{}".format(*guidance.window))
     if with_target:

@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from cycleworld_core.cycle.descent import Discrepancy, rows, safe_share, value_and_gradient
+from cycleworld_core.cycle.descent import Discrepancy, line_search, value_and_gradient
 from cycleworld_core.cycle.guidance import PAPER_ETA, Step
 from cycleworld_core.errors import require
 from cycleworld_core.models.world import World
@@ -17,15 +17,9 @@ VIDEOS, CHUNKS = 16, 2
 
 
 def steps_to_minimum(discrepancy: Discrepancy, z: Tensor) -> Tensor:
-    """Per batch row, the τ for which z − τ·∇D has the least D, or 0 if no step lowers it.
-
-    If D is the square of a map with gain g, then |∇D|² = 4·g²·D, and τ = 1 / (2·g²) removes it all. A line search
-    shortens that where part of D cannot be removed. Its probes are large, so rounding in bfloat16 does not matter.
-    """
+    """Per batch row, the τ for which z − τ·∇D has the least D: 1 / (2·g²) for the square of a map with gain g."""
     d, gradient = value_and_gradient(discrepancy, z)
-    slope = gradient.flatten(1).square().sum(1)
-    step = torch.minimum(2 * d / slope, z.flatten(1).norm(dim=1) / slope.sqrt()).nan_to_num(0, 0)
-    return step * safe_share(discrepancy, z, d, gradient, rows(step, z) * gradient)
+    return line_search(discrepancy, z, d, gradient, gradient)
 
 
 def scale_from(steps: Tensor, share: float = SHARE) -> float:
@@ -39,7 +33,6 @@ def measure_scales(world: World, share: float = SHARE) -> dict[str, float]:
     """For each target, over the denoising steps of a few unguided chunks."""
     examples, videos = world.card.examples, 1 if world.generator.config.full_size else VIDEOS
     prompts = [examples[row % len(examples)] for row in range(videos)]
-    actions = world.card.actions.typical.expand(world.chunk_pictures, -1) if world.card.actions else None
     steps = defaultdict(list)
 
     def probe(z: Tensor, step: Step) -> Tensor:
@@ -50,5 +43,5 @@ def measure_scales(world: World, share: float = SHARE) -> dict[str, float]:
 
     rollout = Rollout(world, range(videos), monitor=False, decode=False)
     for _ in range(1 + CHUNKS):
-        rollout.step(prompts, probe, actions=actions)
+        rollout.step(prompts, probe, actions=world.typical_actions())
     return {target: scale_from(torch.cat(each), share) for target, each in steps.items()}

@@ -63,7 +63,7 @@ class Context:
         return self.world.generator.read(condition.embedding(self.world.text_encoder, self.world.card.actions))
 
     def for_training(self, latents: Sequence[Tensor], text: Text) -> Past:
-        """What the next chunk sees. A context that is encoded afresh takes part in the gradient; a rolling one cannot."""
+        """What the next chunk sees. The gradient reaches a context that is encoded afresh, but no rolling one."""
         if not (self.sampler.fresh_context and latents):
             return self.cache.snapshot(self.sampler.chunk_frames)
         return self._remember(latents, self._oldest(len(latents)), len(latents), text, Prefix())

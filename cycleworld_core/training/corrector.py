@@ -23,7 +23,6 @@ from cycleworld_core.models.world import World
 from cycleworld_core.processes import processes, rank, together
 from cycleworld_core.randomness import seed_for
 from cycleworld_core.sampling.guiding import preferred_guidance
-from cycleworld_core.sampling.prompts import Condition
 from cycleworld_core.sampling.rollout import Rollout
 from cycleworld_core.training.data.clips import LatentDataset, require_actions
 from cycleworld_core.training.data.prompts import embed, read_stories
@@ -159,10 +158,13 @@ class CorrectorRecipe(Settings):
         log.warning("%r\n\nNo truth shows that CGI helps here, so it stays off until you pass --cgi.", report)
 
 
-def local_config(world: World, width: int | None = None, depth: int | None = None) -> LocalConfig:
-    """A local corrector that fits the world's latents, prompts and actions."""
+def local_config(
+    world: World, width: int | None = None, depth: int | None = None, together: int | None = None
+) -> LocalConfig:
+    """A local corrector that fits the world's latents, prompts and actions. `together` pictures step back as one."""
     _, channels, rows, columns = world.chunk_shape
-    pictures, periodic = world.codec.separable_pictures, world.codec.periodic
+    pictures = world.codec.pictures_per_frame // together if together else world.codec.separable_pictures
+    periodic = world.codec.periodic
     actions = world.card.actions.width * world.codec.pictures_per_frame // pictures if world.card.actions else 0
     words = world.generator.config.text_dim - actions * pictures * world.card.sampler.chunk_frames
     require(periodic or depth != 0, "A local corrector for this world needs a depth of 1 or more.")
@@ -180,9 +182,7 @@ def local_config(world: World, width: int | None = None, depth: int | None = Non
 
 def _chunk_texts(rollout: Rollout) -> torch.Tensor:
     """[batch, chunks, length, text_dim], with each chunk's actions."""
-    encoder, space = rollout.world.text_encoder, rollout.world.card.actions
-    conditions = (Condition.of(encoder, chunk.prompts, False, chunk.actions) for chunk in rollout.history)
-    return torch.stack([condition.embedding(encoder, space) for condition in conditions], 1)
+    return torch.stack([chunk.embedding(rollout.world) for chunk in rollout.history], 1)
 
 
 def _dataset(world: World, shards: Sequence[Shard]) -> LatentDataset:

@@ -108,9 +108,8 @@ class TrainingFolder:
         if rank() == 0 and world.has_pictures and path.parent.is_dir() and not path.exists():
             world = replace(world, generator=self.job.frozen(world.generator), corrector=None)
             world.codec.to(self.job.device)
-            timeline, space = Timeline({0: world.card.examples[0]}), world.card.actions
-            actions = space.typical.expand(timeline.chunks(world) * world.chunk_pictures, -1) if space else None
-            chunks = generate(world, timeline, actions=actions)
+            timeline = Timeline({0: world.card.examples[0]})
+            chunks = generate(world, timeline, actions=world.typical_actions(timeline.chunks(world)))
             write_video(path, (chunk.frames for chunk in chunks), world.card.size, world.card.fps)
 
 

@@ -27,7 +27,7 @@ def physics(args: Namespace) -> None:
 
 
 def drift(args: Namespace) -> None:
-    _off_and_on(args, "drift", measure_drift)
+    _off_and_on(args, "drift", partial(measure_drift, keep=args.out))
 
 
 def bound(args: Namespace) -> None:

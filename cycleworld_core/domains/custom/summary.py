@@ -44,12 +44,12 @@ def summarise(world: World, tuning: Protocol, folder: Path) -> None:
     def drift() -> Report:
         with replacing(folder / "strip.png") as partial:
             side_by_side(world, protocol).savefig(partial, format="png", dpi=100)
-        return measure_drift(world, protocol)
+        return measure_drift(world, protocol, keep=folder)
 
     def variants() -> Report:
         names = sorted(world.variants, key=lambda name: name != "baseline")
         arms = {name: (load_world(folder / "world", variant=name, device=world.device), None) for name in names}
-        return compare(world, arms, protocol.seeds, seconds, title="Variants, unguided")
+        return compare(world, arms, protocol.seeds, seconds, title="Variants, unguided", keep=folder)
 
     if len(world.variants) > 1:
         _show(folder, "variants", variants)

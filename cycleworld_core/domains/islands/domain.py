@@ -1,7 +1,7 @@
 """What is particular to `islands`."""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise, product
+from itertools import groupby, pairwise, product
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -114,10 +114,14 @@ def last_map(chunk: Chunk) -> Tensor:
 
 def route(world: World, prompts: Sequence[Sequence[Any]]) -> Tensor:
     """The camera's position in every picture, from each video's prompts, chunk by chunk."""
-
     encoder = world.text_encoder
-    embeddings = torch.stack([Condition.of(encoder, video, opening=False).embedding(encoder) for video in prompts])
-    return flight(embeddings[:, :, 0, :HEADING_DIM].double())
+
+    def headings(video: Sequence[Any]) -> Tensor:
+        spells = [list(spell) for _, spell in groupby(video, lambda row: id(row) if isinstance(row, Tensor) else row)]
+        embeddings = Condition.of(encoder, [spell[0] for spell in spells], opening=False).embedding(encoder)
+        return embeddings[:, 0, :HEADING_DIM].repeat_interleave(torch.tensor([len(spell) for spell in spells]), 0)
+
+    return flight(torch.stack([headings(video) for video in prompts]).double())
 
 
 def places(world: World, chunks: Sequence[Chunk]) -> Tensor:

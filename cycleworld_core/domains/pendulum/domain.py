@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from cycleworld_core.domain import Domain, Score, Trial
-from cycleworld_core.domains.pendulum.simulator import energy, swings
+from cycleworld_core.domains.pendulum.simulator import energy, swings, training_swings
 from cycleworld_core.evaluation.statistics import Tally
 from cycleworld_core.evaluation.trials import Protocol
 from cycleworld_core.models.world import World
@@ -35,7 +35,7 @@ class Pendulum(Domain):
     def clips(self, world: World) -> "Source":
         from cycleworld_core.training.data.clips import LatentDataset
 
-        latents = world.codec.encode(torch.tensor(swings(2000, 120, seed=0)))
+        latents = world.codec.encode(torch.tensor(training_swings()))
         return LatentDataset(list(latents), [world.text_encoder.embed("")] * len(latents))
 
     def trial(self, world: World, protocol: Protocol, seeds: Sequence[int]) -> Trial:

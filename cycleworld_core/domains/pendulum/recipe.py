@@ -3,10 +3,8 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-
-from cycleworld_core.domains.pendulum.domain import SPACE_OF_0_1_0
-from cycleworld_core.domains.pendulum.simulator import swings
+from cycleworld_core.domains.pendulum.domain import DOMAIN, SPACE_OF_0_1_0
+from cycleworld_core.domains.pendulum.simulator import training_swings
 from cycleworld_core.evaluation.trials import Protocol
 from cycleworld_core.evaluation.tuning import TUNING
 from cycleworld_core.models.corrector import PaperCorrector
@@ -14,7 +12,6 @@ from cycleworld_core.models.plain_codecs import StateCodec, StateCodecConfig
 from cycleworld_core.models.transformer import CausalWan
 from cycleworld_core.models.vocabulary import TEXT_LEN, Vocabulary, VocabularyConfig
 from cycleworld_core.models.world import Card, World
-from cycleworld_core.training.data.clips import LatentDataset
 from cycleworld_core.training.finishing import finish
 from cycleworld_core.training.folder import Compute, open_folder
 from cycleworld_core.training.plan import SMALL_SAMPLER, Network
@@ -37,12 +34,10 @@ class PendulumRecipe:
 
     def train(self, out: Path) -> Path:
         """Train, or go on training, and return the world's folder."""
-        states = swings(2000, 120, seed=0)
-        rows = states.reshape(-1, 2)
+        rows = training_swings().reshape(-1, 2)
         codec = StateCodec(StateCodecConfig(tuple(rows.mean(0).tolist()), tuple(rows.std(0).tolist())))
-        encoder, latents = Vocabulary(VocabularyConfig()), codec.encode(torch.tensor(states))
-        clips = LatentDataset(list(latents), [encoder.embed("")] * len(latents))
-        config = self.network.config(latents.shape[2], 1, 1, encoder.text_dim, TEXT_LEN)
+        encoder = Vocabulary(VocabularyConfig())
+        config = self.network.config(codec.latent_shape((2, 1))[0], 1, 1, encoder.text_dim, TEXT_LEN)
         card = Card(self.name, self.licence, self.description, (2, 1), sampler=SMALL_SAMPLER, examples=("go",))
         card = replace(card, space=SPACE_OF_0_1_0, domain="pendulum")
 
@@ -50,6 +45,7 @@ class PendulumRecipe:
             folder.note("data", card.space)
             folder.note("network", self.network)
             world = World(card, encoder, folder.fresh("generator", lambda: CausalWan(config)), codec)
+            clips = DOMAIN.clips(world)
             self.ccl.check(world, clips, has_teacher=False, has_corrector=True)
             g = folder.stage("generator", train_denoiser, world.generator, self.generator, source=clips)
             r = folder.stage("corrector", train_denoiser, g, self.corrector, source=clips, reverse=True)

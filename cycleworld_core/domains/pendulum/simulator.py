@@ -24,3 +24,7 @@ def swings(count: int, steps: int, seed: int) -> Array:
             rate -= STIFFNESS * np.sin(angle) * dt
             angle += rate * dt / 2
     return states
+
+
+def training_swings() -> Array:
+    return swings(2000, 120, seed=0)

@@ -85,7 +85,7 @@ def time_stages(world: World, guidance: Guide | None, chunks: int = 20) -> Repor
 
     sampler, (first, *others) = world.card.sampler, world.card.examples
     rollout, warm = Rollout(world), sampler.context_frames // sampler.chunk_frames + 1
-    actions = world.card.actions.typical.expand(world.chunk_pictures, -1) if world.card.actions else None
+    actions = world.typical_actions()
     with timed("first chunk"):
         rollout.step(first, actions=actions)
     with TemporaryDirectory() as folder, ExitStack() as stack:

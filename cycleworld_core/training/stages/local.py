@@ -46,13 +46,13 @@ def local_loss(job: Job, network: LocalNetwork, source: Source, config: LocalFit
     return loss
 
 
-def fit_in_float32(job: Job, network: LocalNetwork, config: LocalFitting, loss: Callable[[int], Tensor]) -> None:
+def fit_in_float32(job: Job, steps: int, learner: Learner, loss: Callable[[int], Tensor]) -> None:
     """Whatever the job's precision, and without TF32."""
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
-        fit_one(job, config.steps, Learner(network, config.optimiser), loss)
+        fit_one(job, steps, learner, loss)
 
 
 def train_local(job: Job, start: LocalNetwork, source: Source, config: LocalFitting) -> LocalNetwork:
     network = job.trainee(start)
-    fit_in_float32(job, network, config, local_loss(job, network, source, config))
+    fit_in_float32(job, config.steps, Learner(network, config.optimiser), local_loss(job, network, source, config))
     return job.result(network, start)

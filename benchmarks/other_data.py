@@ -15,12 +15,11 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from tqdm.auto import trange
+from tqdm.auto import tqdm
 
 from cycleworld_app.cli import main
 
 CLIPS = ("bigbuckbunny.mp4", "bikes.mp4", "carphone_pristine.mp4")  # The fourth is a distorted copy of the third.
-FIRST_SEED = 10_000  # The options were chosen on episodes of lower seeds.
 SMALL = """--network.dim 64 --network.num-heads 2 --network.ffn-dim 192 --network.num-layers 3
     --generator.pure-noise-share 0.7 --compute.precision float32"""
 OPTIONS = {
@@ -28,16 +27,16 @@ OPTIONS = {
         --corrector.steps 20000 --corrector.unrolled 0 --tuning.seconds 22""",
     "pendulum": f"""{SMALL} --codec whole:10 --fps 20 --generator.steps 5000 --generator.batch 64
         --corrector.steps 5000 --corrector.batch 64 --corrector.together 4 --corrector.noise 0.1
-        --corrector.unrolled 0.7""",
+        --corrector.unrolled 0.7 --corrector.contraction 0""",
     "footage": """--size 48x32 --fps 25 --held-out 0.5 --generator.steps 1000 --generator.batch 16
-        --generator.openings 4 --corrector.steps 600 --corrector.batch 8 --corrector.width 48""",
+        --generator.openings 4 --corrector.steps 600 --corrector.batch 8 --corrector.width 48 --corrector.contraction 0""",
 }
 
 
-def record(task: Any, runs: int, draw: Callable[..., Any], observe: Callable[[Any], Any], path: Path) -> None:
+def record(task: Any, seeds: range, draw: Callable[..., Any], observe: Callable[[Any], Any], path: Path) -> None:
     """Episodes of Gymnasium's own length, under random actions."""
     observations, actions = [], []
-    for seed in trange(FIRST_SEED, FIRST_SEED + runs, desc="simulating"):
+    for seed in tqdm(seeds, desc="simulating"):
         moves = draw(np.random.default_rng(seed), task.spec.max_episode_steps - 1)
         seen = [observe(task.reset(seed=seed)[0])]
         seen += [observe(task.unwrapped.step(move)[0]) for move in moves]
@@ -50,9 +49,8 @@ def acrobot(path: Path) -> None:
     """The six numbers that it observes. An episode goes on after the goal is reached."""
     import gymnasium
 
-    record(
-        gymnasium.make("Acrobot-v1"), 1500, lambda rng, steps: rng.integers(3, size=steps), lambda state: state, path
-    )
+    task, seeds = gymnasium.make("Acrobot-v1"), range(10_000, 11_500)  # The options were chosen on lower ones.
+    record(task, seeds, lambda rng, steps: rng.integers(3, size=steps), lambda state: state, path)
 
 
 def pendulum(path: Path) -> None:
@@ -65,7 +63,7 @@ def pendulum(path: Path) -> None:
     def picture(state: Any) -> Any:
         return np.array(Image.fromarray(task.render()[122:378, 122:378]).reduce(8))
 
-    record(task, 300, lambda rng, steps: rng.uniform(-2, 2, (steps, 1)), picture, path)
+    record(task, range(300), lambda rng, steps: rng.uniform(-2, 2, (steps, 1)), picture, path)
 
 
 def footage(path: Path) -> None:

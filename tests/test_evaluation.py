@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import cycleworld_core as cw
 from cycleworld_core.evaluation import bound, comparison, drift, tuning
+from cycleworld_core.evaluation.statistics import Tally
 from cycleworld_core.evaluation.trials import Protocol
 from support import ROOT
 
@@ -132,6 +133,12 @@ def test_tuning_finds_the_step_that_is_known_to_be_best(islands):
     pairing = tuning.pair(islands, islands.corrector, Protocol(5, 1.5, first_seed=0))
     assert 10 * pairing.scales["clean"] == pytest.approx(math.prod(islands.chunk_shape) / 2, rel=0.02)
     assert pairing.default["target"] == "clean"
+
+
+def test_a_few_lost_videos_do_not_stop_the_search_for_more_updates(pendulum, monkeypatch):
+    errors = {1: [0.1, 0.1, 2], 8: [0.01, 0.01, 3], 32: [0.001, 0.001, 1]}
+    monkeypatch.setattr(tuning, "measure_scores", lambda w, p, g: {"energy_drift": Tally.of(errors[g.k])})
+    assert tuning.tune_updates(pendulum, cw.Guidance(), Protocol()) == cw.Guidance(k=32, window=(4, 4), conjugate=True)
 
 
 def test_a_world_without_a_truth_says_so_and_never_turns_cgi_on(pendulum):

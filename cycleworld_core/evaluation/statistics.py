@@ -64,6 +64,11 @@ class Tally:
         picks = resamples(n, RESAMPLES)
         return Estimate.of(self._ratio(picks) - (minus._ratio(picks) if minus else 0), n)
 
+    def median(self) -> float | None:
+        """The score of the middle video."""
+        counted = self.count > 0
+        return float(np.median(self.total[counted] / self.count[counted])) if counted.any() else None
+
     def _ratio(self, picks: NDArray[np.int64]) -> NDArray[np.float64]:
         count = self.count[picks].sum(1)
         return self.total[picks].sum(1) / np.where(count > 0, count, np.nan)

@@ -61,11 +61,14 @@ def tune_scale(world: World, guidance: Guidance, longest: float, protocol: Proto
 
 
 def tune_updates(world: World, guidance: Guidance, protocol: Protocol) -> Guidance:
-    """An R that stretches some directions more than others needs many updates. They go into the last step."""
+    """An R that stretches some directions more than others needs many updates. They go into the last step.
+
+    The median video decides, since the mean of a chaotic system is that of the few videos that nothing could hold.
+    """
     last = len(world.card.sampler.timesteps)
     several = replace(guidance, k=8, window=(last, last))
     candidates = [guidance, several, replace(several, k=32, conjugate=True)]
-    return first_minimum(candidates, lambda each: cost(world, each, protocol), margin=WORTH_THE_TIME)
+    return first_minimum(candidates, lambda each: cost(world, each, protocol, median=True), margin=WORTH_THE_TIME)
 
 
 def first_minimum(candidates: Sequence[T], cost_of: Callable[[T], float], margin: float = 0) -> T:
@@ -78,10 +81,11 @@ def first_minimum(candidates: Sequence[T], cost_of: Callable[[T], float], margin
     return best
 
 
-def cost(world: World, guidance: Guide | None, protocol: Protocol) -> float:
+def cost(world: World, guidance: Guide | None, protocol: Protocol, median: bool = False) -> float:
     """The domain's primary score, such that lower is better."""
     name, score = next(iter(world.domain.scores.items()))
-    value = measure_scores(world, protocol, guidance)[name].estimate().value
+    tally = measure_scores(world, protocol, guidance)[name]
+    value = tally.median() if median else tally.estimate().value
     return math.inf if value is None else score.cost(value)
 
 

@@ -4,6 +4,7 @@ Python's are in a warm process, and a command's include its start. The page need
 """
 
 import logging
+import re
 import shutil
 import subprocess
 import sys
@@ -111,8 +112,9 @@ def in_the_page(page: Page, pictures: list[Path]) -> None:
 
     for seconds in (3, 45):
         page.get_by_role("tab", name="Prompts").click()
-        page.get_by_label("Prompts, one").fill(PROMPT)
-        page.get_by_label("Duration").first.fill(str(seconds))
+        for label, value in {"Prompts, one": PROMPT, "Duration": str(seconds)}.items():
+            (box := page.get_by_label(re.compile(f"^\\s*{label}")).first).click()
+            box.fill(value)
         timed(f"A comparison of {seconds} s, page: first picture", lambda: new_video(lambda: click("Play")))
         scored = partial(expect(page.locator("#scores")).to_contain_text, f"Scores of {seconds} s", timeout=PATIENCE)
         timed("  playing it, until its scores", scored)

@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,10 @@ torch.set_num_threads(1)  # Tiny models gain nothing from more, and tests run be
 
 def pytest_addoption(parser):
     parser.addoption("--reference-dir", type=Path, default=Path(__file__).parent / "reference")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every collection would search all the imported libraries.
 
 
 @pytest.fixture(autouse=True)

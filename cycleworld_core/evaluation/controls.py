@@ -41,7 +41,7 @@ def repetition(world: World, guidance: Guidance, protocol: Protocol) -> tuple[Wo
     guidance = replace(guidance, k=1, scale=None, conjugate=False)
     hashes = {**world.hashes, "corrector": Repeater.kind}
     world = with_pairing(replace(world, hashes=hashes), repeater, Pairing())
-    scale, tuning = measure_scales(world, share=1)[guidance.target], _tuning(protocol)
+    scale, tuning = measure_scales(world, 1, [guidance.target])[guidance.target], _tuning(protocol)
     if world.domain.available(world, tuning):
         scale = tune_scale(world, guidance, scale, tuning)
     else:

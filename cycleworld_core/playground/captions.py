@@ -34,7 +34,7 @@ def captioned(video: Video[Side], width: int, every: int = 1) -> Iterator[Image.
             picture, clock = Image.new("RGB", (width, height + 2 * bar)), footer.copy()
             _write(clock, f"{n / video.fps:.1f} s", size / 2, 6 * size, size, "lm", BRIGHT)
             picture.paste(header)
-            picture.paste(Image.fromarray(frame).resize((width, height)), (0, bar))
+            picture.paste(Image.fromarray(frame).resize((width, height), Image.Resampling.BILINEAR), (0, bar))
             picture.paste(clock, (0, bar + height))
             yield picture
 

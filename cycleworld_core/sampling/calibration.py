@@ -1,12 +1,14 @@
 """The step scale s, derived from R's and G's own gain. It gives η the same meaning in every world."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from cycleworld_core.cycle.descent import Discrepancy, line_search, value_and_gradient
-from cycleworld_core.cycle.guidance import PAPER_ETA, Step
+from cycleworld_core.cycle.guidance import PAPER_ETA, Step, Target
 from cycleworld_core.errors import require
 from cycleworld_core.models.world import World
 from cycleworld_core.sampling.rollout import Rollout
@@ -29,7 +31,7 @@ def scale_from(steps: Tensor, share: float = SHARE) -> float:
 
 
 @torch.no_grad()
-def measure_scales(world: World, share: float = SHARE) -> dict[str, float]:
+def measure_scales(world: World, share: float = SHARE, targets: Sequence[str] = get_args(Target)) -> dict[str, float]:
     """For each target, over the denoising steps of a few unguided chunks."""
     examples, videos = world.card.examples, 1 if world.generator.config.full_size else VIDEOS
     prompts = [examples[row % len(examples)] for row in range(videos)]
@@ -37,8 +39,10 @@ def measure_scales(world: World, share: float = SHARE) -> dict[str, float]:
 
     def probe(z: Tensor, step: Step) -> Tensor:
         x0 = step.denoise(z)
-        steps["noisy"].append(steps_to_minimum(lambda z: step.discrepancy(step.denoise(z)), z))
-        steps["clean"].append(steps_to_minimum(step.discrepancy, x0))
+        if "noisy" in targets:
+            steps["noisy"].append(steps_to_minimum(lambda z: step.discrepancy(step.denoise(z)), z))
+        if "clean" in targets:
+            steps["clean"].append(steps_to_minimum(step.discrepancy, x0))
         return x0
 
     rollout = Rollout(world, range(videos), monitor=False, decode=False)

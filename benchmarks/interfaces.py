@@ -86,7 +86,7 @@ def without_the_page(root: Path, pictures: list[Path]) -> None:
     for runs in (20, 2000):
         actions, data = rng.normal(size=(runs, 200, 4)), root / f"{runs}.npz"
         np.savez(data, observations=actions.cumsum(1), actions=actions)
-        brief = "--generator.steps 20 --corrector.steps 20 --tuning.seeds 2 --tuning.seconds 1.5".split()
+        brief = "--generator.steps", 20, "--corrector.steps", 20, "--tuning.seeds", 2, "--tuning.seconds", 1.5
         both(f"20 steps on {runs} episodes", partial(train, data, root), "train", "custom", "--data", data, *brief)
 
 

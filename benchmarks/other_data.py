@@ -29,7 +29,8 @@ OPTIONS = {
         --corrector.steps 5000 --corrector.batch 64 --corrector.together 4 --corrector.noise 0.1
         --corrector.unrolled 0.7 --corrector.contraction 0""",
     "footage": """--size 48x32 --fps 25 --held-out 0.5 --generator.steps 1000 --generator.batch 16
-        --generator.openings 4 --corrector.steps 600 --corrector.batch 8 --corrector.width 48 --corrector.contraction 0""",
+        --generator.openings 4 --corrector.steps 600 --corrector.batch 8 --corrector.width 48
+        --corrector.contraction 0""",
 }
 
 

@@ -16,4 +16,5 @@ def cycle_discrepancy(reverse: Reverse, x: Tensor, previous: Tensor, noise: Tens
     The first `skip` frames are left out. No gradient reaches `previous`.
     """
     error = reverse.target(previous.detach()).float() - predecessor(reverse, x, noise).float()
-    return error[:, skip:].square().flatten(1).mean(1)
+    d = error[:, skip:].square().flatten(1).mean(1)
+    return d + (reverse.own(x) - x).square().flatten(1).mean(1) if reverse.own else d

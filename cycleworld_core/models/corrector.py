@@ -1,13 +1,15 @@
-"""The reverse model R in its two kinds, and what is known about its use with each generator."""
+"""The reverse model R in its three kinds, and what is known about its use with each generator."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from cycleworld_core.models.local import LocalNetwork
+from cycleworld_core.models.trajectory import TrajectoryNetwork
 from cycleworld_core.models.transformer import CausalWan
 
 
@@ -18,6 +20,8 @@ class Reverse(NamedTuple):
     """From the new chunk and noise ε to R's view of the past."""
     target: Callable[[Tensor], Tensor] = lambda previous: previous
     """From the previous chunk to what R should have seen."""
+    own: Callable[[Tensor], Tensor] | None = None
+    """From the new chunk to R's view of that chunk itself, if R has one. D then includes its error too."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,8 @@ class Corrector(ABC):
         """R under a prompt [batch, length, text_dim]."""
 
     @staticmethod
-    def of(network: CausalWan | LocalNetwork) -> "Corrector":
-        return LocalCorrector(network) if isinstance(network, LocalNetwork) else PaperCorrector(network)
+    def of(network: nn.Module) -> "Corrector":
+        return next(kind for known, kind in KINDS.items() if isinstance(network, known))(network)
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,43 @@ class LocalCorrector(Corrector):
         CCL needs it. Held to the last picture alone, G learns to copy that picture's error instead of averaging it out.
         """
         return Reverse(lambda x, noise: self.network.chunk_before(x, embedding, earlier))
+
+
+@dataclass(frozen=True)
+class TrajectoryCorrector(Corrector):
+    """It reads one state from the whole new chunk, and rewinds it through that chunk and the one before.
+
+    A state has far fewer numbers than a chunk. The past alone would leave the rest free, so D covers both chunks.
+    """
+
+    network: TrajectoryNetwork
+    kind = "trajectory"
+
+    def given(self, embedding: Tensor) -> Reverse:
+        """Without the previous chunk's actions, only its last frame can be known."""
+        conditions = self.network.conditions(embedding)
+        idle = conditions[:, :1].clone()
+        idle[..., 1 + self.network.config.text_dim :] = 0
+        reverse = self._rewinding(torch.cat([idle, conditions], 1))
+        return reverse._replace(target=lambda previous: previous[:, -1:].expand_as(previous))
+
+    def whole(self, embedding: Tensor, earlier: Tensor) -> Reverse:
+        """`earlier` holds the prompt and the actions of the previous chunk."""
+        return self._rewinding(self.network.conditions(earlier, embedding))
+
+    def _rewinding(self, conditions: Tensor) -> Reverse:
+        network, frames = self.network, self.network.config.frames
+        return Reverse(
+            lambda x, noise: network(x, conditions)[:, :-frames].expand_as(x),
+            own=lambda x: network(x, conditions[:, -frames:]),
+        )
+
+
+KINDS: Mapping[type[nn.Module], type[Corrector]] = {
+    CausalWan: PaperCorrector,
+    LocalNetwork: LocalCorrector,
+    TrajectoryNetwork: TrajectoryCorrector,
+}
 
 
 def flip(x: Tensor) -> Tensor:

@@ -31,6 +31,14 @@ class LocalConfig:
     """The ConvNet takes a square of this many cells a side as one place."""
 
 
+def step_conditions(embedding: Tensor, steps: int, text_dim: int, action_dim: int) -> Tensor:
+    """[batch, steps of a chunk, a constant, the prompt and the actions of that step]."""
+    summed = embedding.sum(1)
+    prompt = F.pad(summed[:, :text_dim], (1, 0), value=1.0)
+    actions = summed[:, summed.shape[1] - steps * action_dim :].unflatten(1, (steps, action_dim))
+    return torch.cat([prompt[:, None].expand(-1, steps, -1), actions], -1)
+
+
 class Neighbours(nn.Linear):
     """A convolution of [batch, pictures, height, width, channels]. Its weight is a matrix, so Muon can train it."""
 
@@ -120,11 +128,7 @@ class LocalNetwork(nn.Module):
         return repeat(chunk[:, -1, -self.config.channels // p :], "b c h w -> b f (p c) h w", f=frames, p=p)
 
     def conditions(self, embedding: Tensor, pictures: int) -> Tensor:
-        """[batch, pictures, a constant, the prompt and the action that led to that picture]."""
-        c, summed = self.config, embedding.sum(1)
-        prompt = F.pad(summed[:, : c.text_dim], (1, 0), value=1.0)
-        actions = summed[:, summed.shape[1] - pictures * c.action_dim :].unflatten(1, (pictures, c.action_dim))
-        return torch.cat([prompt[:, None].expand(-1, pictures, -1), actions], -1)
+        return step_conditions(embedding, pictures, self.config.text_dim, self.config.action_dim)
 
     def _transport(self, pictures: Tensor, summed: Tensor) -> Tensor:
         """A circular convolution that turns the phase of each frequency by a learned angle per step.

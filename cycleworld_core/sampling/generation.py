@@ -44,6 +44,8 @@ def generate(
         rollout or len(video) < end, f"The start already fills the video's {timelines[0].seconds:g} s. Make it longer."
     )
     moves = actions_by_chunk(world, actions, len(video.seeds), end)
+    if moves is not None:
+        video.note_actions(moves)
 
     def chunks() -> Iterator[Chunk]:
         world.text_encoder.encode_ahead(text for t in timelines for segment in t.segments for text in segment.prompts)

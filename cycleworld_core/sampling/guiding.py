@@ -8,6 +8,12 @@ from cycleworld_core.cycle.guidance import Guidance, Guide
 from cycleworld_core.errors import require
 from cycleworld_core.models.world import World
 
+LAST = 1000  # `_within` turns it into the world's last step.
+SUITED: Mapping[str, Mapping[str, Any]] = {
+    "local": {"target": "clean"},
+    "trajectory": {"target": "clean", "k": 32, "conjugate": True, "window": (LAST, LAST)},
+}
+
 
 def default_guidance(world: World) -> Guidance | None:
     """The guidance that has been shown to help in this world, or None."""
@@ -19,8 +25,8 @@ def preferred_guidance(world: World) -> Guidance:
     """What turning CGI on means here: the default, the best that was tried, or the form that suits the corrector."""
     if world.corrector is None:
         return Guidance()
-    pairing, target = world.corrector.pairing, "clean" if world.corrector.kind == "local" else "noisy"
-    return _within(world, pairing.default or pairing.preferred or {"target": target})
+    pairing, suited = world.corrector.pairing, SUITED.get(world.corrector.kind, {})
+    return _within(world, pairing.default or pairing.preferred or suited)
 
 
 def _within(world: World, arguments: Mapping[str, Any]) -> Guidance:

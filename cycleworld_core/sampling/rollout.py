@@ -16,7 +16,7 @@ from torch import Tensor
 from cycleworld_core.cycle.guidance import Guide, Step
 from cycleworld_core.cycle.reverse import cycle_discrepancy
 from cycleworld_core.errors import Refusal, require, require_number
-from cycleworld_core.models.corrector import Reverse
+from cycleworld_core.models.corrector import Reverse, TrajectoryCorrector
 from cycleworld_core.models.world import World
 from cycleworld_core.randomness import keyed_noise
 from cycleworld_core.sampling.blend import Blend
@@ -179,6 +179,13 @@ class Rollout:
             self._latents.append(chunk.latent)
         return chunk
 
+    def note_actions(self, moves: Tensor) -> None:
+        """Tell the given chunks which actions [batch, chunks, pictures, size] led to their pictures."""
+        with self._lock:
+            for chunk, actions in zip(self.history, moves.unbind(1), strict=False):
+                if chunk.actions is None:
+                    self.history[chunk.index] = replace(chunk, actions=actions)
+
     def branch(self, at: int) -> "Rollout":
         """An independent rollout that keeps the first `at` chunks."""
         require_number("at", at, 0, len(self), whole=True)
@@ -206,12 +213,15 @@ class Rollout:
     def reverse(self, prompts: Sequence[Blend | Tensor], actions: Tensor | None = None) -> Reverse:
         """R for a next chunk with these inputs. The paper's R reads those of the last chunk, unless that was given."""
         encoder, corrector, last = self.world.text_encoder, self.world.need_corrector(), self.history[-1]
+        space, condition = self.world.card.actions, Condition.of(encoder, prompts, False, actions)
+        if isinstance(corrector, TrajectoryCorrector) and (space is None or last.actions is not None):
+            earlier = Condition.of(encoder, last.prompts or prompts, False, last.actions)
+            return corrector.whole(condition.embedding(encoder, space), earlier.embedding(encoder, space))
         if corrector.kind != "local" and last.prompts:
-            prompts, actions = last.prompts, last.actions
-        condition = Condition.of(encoder, prompts, False, actions)
+            condition = Condition.of(encoder, last.prompts, False, last.actions)
         if self._reverse is None or any(self._reverse[0].changed(condition)) or corrector.network.training:
             with torch.no_grad():
-                self._reverse = condition, corrector.given(condition.embedding(encoder, self.world.card.actions))
+                self._reverse = condition, corrector.given(condition.embedding(encoder, space))
         return self._reverse[1]
 
     def measure(

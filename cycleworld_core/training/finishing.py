@@ -15,7 +15,6 @@ from cycleworld_core.evaluation import tuning
 from cycleworld_core.evaluation.trials import Protocol
 from cycleworld_core.io.files import read_json, write_json
 from cycleworld_core.models.corrector import Corrector, Pairing
-from cycleworld_core.models.local import LocalNetwork
 from cycleworld_core.models.transformer import CausalWan
 from cycleworld_core.models.world import World
 from cycleworld_core.processes import rank, together
@@ -46,7 +45,7 @@ def finish(
     """Write the folder's `world`, unless it is there already.
 
     variants, correctors: further ones by name. The world's own are the defaults.
-    dtype: of the stored weights, by default one of 16 bits. A local corrector stays in float32.
+    dtype: of the stored weights, by default one of 16 bits. Only transformers are rounded to it.
     extras: writes further files into the world's folder, before the correctors are paired.
     guidance: becomes the default, whatever the tuning finds.
     """
@@ -132,10 +131,10 @@ def as_loaded(corrector: Corrector, world: World, dtype: torch.dtype) -> Correct
 
 
 def stored_as(network: Net, dtype: torch.dtype) -> Net:
-    """A copy in that precision, on the CPU. A local corrector is there to be exact, and stays in float32."""
+    """A copy in that precision, on the CPU. A small corrector is there to be exact, and stays in float32."""
     network = sharing_weights(network).cpu()
     for number, p in enumerate(network.parameters()):
-        p.data = rounded(p.data, torch.float32 if isinstance(network, LocalNetwork) else dtype, seed=number)
+        p.data = rounded(p.data, dtype if isinstance(network, CausalWan) else torch.float32, seed=number)
     return network
 
 

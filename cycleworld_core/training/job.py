@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cycleworld_core.models.local import LocalNetwork
+from cycleworld_core.models.trajectory import TrajectoryNetwork
 from cycleworld_core.models.transformer import CausalWan
 from cycleworld_core.processes import processes, rank
 from cycleworld_core.randomness import seed_for
@@ -21,7 +22,7 @@ from cycleworld_core.training.parallel import shard
 from cycleworld_core.worlds.lora import ADAPTER, merge_lora, read_lora
 
 ADAPTED = r"blocks\.\d+\.(attn[12]\.to_(q|k|v|out\.0)|ffn\.net\.(0\.proj|2))"
-Net = TypeVar("Net", CausalWan, LocalNetwork)
+Net = TypeVar("Net", CausalWan, LocalNetwork, TrajectoryNetwork)
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,7 @@ from cycleworld_core import registry
 from cycleworld_core.errors import parsed, require
 from cycleworld_core.io.files import read_json
 from cycleworld_core.models.codec import Codec, Size
-from cycleworld_core.models.corrector import Corrector, Pairing
-from cycleworld_core.models.local import LocalNetwork
+from cycleworld_core.models.corrector import KINDS, Corrector, Pairing
 from cycleworld_core.models.text import TextEncoder
 from cycleworld_core.models.transformer import CausalWan
 from cycleworld_core.models.world import Card, World
@@ -140,7 +139,8 @@ def stored_correctors(folder: Path) -> dict[str, Path]:
 
 
 def _kind(folder: Path) -> str:
-    return "local" if read_json(folder / "config.json").get("_class_name") == LocalNetwork.__name__ else "paper"
+    name = read_json(folder / "config.json").get("_class_name")
+    return next((corrector.kind for network, corrector in KINDS.items() if network.__name__ == name), "paper")
 
 
 def _find_corrector(world: Path, corrector: str | Path | None) -> Path:
@@ -168,11 +168,9 @@ def _with_corrector(world: World, folder: Path) -> World:
         f"The corrector {folder} was fitted for another codec or text encoder ({record.space}) than those of "
         f"{world.card.name} ({world.card.space}). Fit one with `cycleworld train corrector`.",
     )
-    # A local corrector is there to be exact, and costs next to nothing in float32.
-    dtype = torch.float32 if _kind(folder) == "local" else world.generator.proj_out.weight.dtype
+    # Our own kinds are there to be exact, and cost next to nothing in float32.
+    dtype = world.generator.proj_out.weight.dtype if _kind(folder) == "paper" else torch.float32
     network = load_part(folder, nn.Module, dtype, world.device)
-    require(
-        isinstance(network, CausalWan | LocalNetwork), f"{folder} holds a {type(network).__name__}, not a corrector."
-    )
-    corrector = replace(Corrector.of(network), pairing=record.pairings.get(generator_id(world), Pairing()))  # type: ignore[arg-type]
+    require(isinstance(network, tuple(KINDS)), f"{folder} holds a {type(network).__name__}, not a corrector.")
+    corrector = replace(Corrector.of(network), pairing=record.pairings.get(generator_id(world), Pairing()))
     return replace(world, corrector=corrector, hashes={**world.hashes, "corrector": part_hash(folder)})

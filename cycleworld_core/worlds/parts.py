@@ -23,6 +23,7 @@ WEIGHTS = "diffusion_pytorch_model.safetensors"
 CLASSES = {  # The classes that a config.json can name, besides the domains' own, and their modules.
     "CausalWan": "transformer",
     "LocalNetwork": "local",
+    "TrajectoryNetwork": "trajectory",
     "PatchCodec": "plain_codecs",
     "PictureCodec": "plain_codecs",
     "ImageVae": "image_vae",

@@ -18,8 +18,9 @@ from cycleworld_core.evaluation.tuning import TUNING
 from cycleworld_core.io.files import read_json
 from cycleworld_core.io.states import Columns
 from cycleworld_core.models.codec import Codec, Size
-from cycleworld_core.models.corrector import Corrector, LocalCorrector, PaperCorrector
+from cycleworld_core.models.corrector import Corrector, LocalCorrector, PaperCorrector, TrajectoryCorrector
 from cycleworld_core.models.local import LocalNetwork
+from cycleworld_core.models.trajectory import TrajectoryNetwork
 from cycleworld_core.models.transformer import CausalWan, TransformerConfig
 from cycleworld_core.models.vocabulary import TEXT_LEN, Vocabulary, VocabularyConfig
 from cycleworld_core.models.world import Card, World
@@ -32,6 +33,7 @@ from cycleworld_core.training.settings import Range, Settings
 from cycleworld_core.training.stages.ccl import ANCHORED, train_ccl
 from cycleworld_core.training.stages.denoising import Denoising, Pairs, train_denoiser
 from cycleworld_core.training.stages.self_forcing import SelfForcing, Supervision
+from cycleworld_core.training.stages.trajectory import TrajectoryFitting, train_trajectory
 from cycleworld_core.worlds.loading import load_world
 from cycleworld_core.worlds.parts import load_part, save_part
 
@@ -61,6 +63,8 @@ class CustomRecipe(Settings):
     """The local corrector."""
     paper_corrector: Denoising = Denoising(0, batch=32, pure_noise_share=1.0, context_noise=0.1)
     """The paper's corrector, which the world keeps under the name `paper`. 2000 steps are usual."""
+    trajectory_corrector: TrajectoryFitting = TrajectoryFitting(0)
+    """For states or whole:N. With steps, of which 20000 are usual, it becomes the world's default corrector."""
     ccl: SelfForcing = replace(
         ANCHORED, steps=0, windows=4, true_start=True, anchor=Pairs(batch=32, openings=8, context_noise=0.1)
     )
@@ -130,7 +134,9 @@ class CustomRecipe(Settings):
         return self.network.config(channels, patch, positions, encoder.text_dim + columns, rows)
 
     def _train(self, folder: TrainingFolder, world: World, clips: Footage) -> Path:
-        self.ccl.check(world, clips, False, bool(self.corrector.steps or self.paper_corrector.steps))
+        fitting = self.trajectory_corrector
+        self.ccl.check(world, clips, False, bool(self.corrector.steps or self.paper_corrector.steps or fitting.steps))
+        trajectory = fitting.network(world) if fitting.steps else None
         local = folder.fresh("local", lambda: LocalNetwork(self.corrector.network(world)))
         g = folder.stage("generator", train_denoiser, world.generator, self.generator, source=clips)
         world = replace(world, generator=g)
@@ -142,6 +148,10 @@ class CustomRecipe(Settings):
         if self.paper_corrector.steps:
             r = folder.stage("corrector", train_denoiser, g, self.paper_corrector, source=clips, reverse=True)
             correctors.append(PaperCorrector(r))
+        if trajectory:
+            start = folder.fresh("trajectory", lambda: TrajectoryNetwork(trajectory))
+            network = folder.stage("trajectory", train_trajectory, start, fitting, source=clips)
+            correctors.insert(0, TrajectoryCorrector(network))
         world = replace(world, corrector=correctors[0] if correctors else None)
         stories = [(prompt,) for prompt in world.card.examples]
         world, variants = train_ccl(folder, world, self.ccl, Supervision(stories, clips))

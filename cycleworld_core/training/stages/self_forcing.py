@@ -22,6 +22,7 @@ from cycleworld_core.training.stages import dmd
 from cycleworld_core.training.stages.denoising import Pairs, pair_loss
 from cycleworld_core.training.stages.local import LocalFitting, local_loss
 from cycleworld_core.training.stages.streams import Streams, Window
+from cycleworld_core.training.stages.trajectory import TrajectoryFitting, trajectory_loss
 from cycleworld_core.worlds.parts import save_part
 
 ADAM = Optimiser(lr=2e-6, betas=(0.0, 0.999), weight_decay=0.01, muon=False, warmup=0, decay=0, clip=10)
@@ -183,4 +184,6 @@ def train_self_forcing(
 def _corrector_loss(job: Job, corrector: Corrector, source: Source, pairs: Pairs) -> Callable[[int], Tensor]:
     if corrector.kind == "local":
         return local_loss(job, corrector.network, source, LocalFitting(0, pairs.batch))
+    if corrector.kind == "trajectory":
+        return trajectory_loss(job, corrector.network, source, TrajectoryFitting(0, pairs.batch))
     return pair_loss(job, corrector.network, source, pairs, reverse=True)

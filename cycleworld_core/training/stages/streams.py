@@ -93,8 +93,7 @@ class Streams:
 
     def _discrepancy(self, rollout: Rollout, chunk: Chunk) -> Tensor:
         world, corrector, previous = self.world, self.world.need_corrector(), rollout.history[-1]
-        local = isinstance(corrector, LocalCorrector)
-        with torch.autocast(world.device.type, enabled=False) if local else nullcontext():
+        with nullcontext() if corrector.kind == "paper" else torch.autocast(world.device.type, enabled=False):
             if not isinstance(corrector, LocalCorrector) or not previous.prompts:  # A true start has no known actions.
                 return rollout.measure(chunk.prompts, "loss", actions=chunk.actions)(chunk.latent).mean()
             reverse, x = corrector.whole(chunk.embedding(world), previous.embedding(world)), chunk.latent

@@ -25,9 +25,9 @@ SMALL = """--network.dim 64 --network.num-heads 2 --network.ffn-dim 192 --networ
 OPTIONS = {
     "acrobot": f"""{SMALL} --generator.steps 12000 --generator.batch 64 --generator.context-noise 0
         --corrector.steps 20000 --corrector.unrolled 0 --tuning.seconds 22""",
-    "pendulum": f"""{SMALL} --codec whole:10 --fps 20 --generator.steps 5000 --generator.batch 64
-        --corrector.steps 5000 --corrector.batch 64 --corrector.together 4 --corrector.noise 0.1
-        --corrector.unrolled 0.7 --corrector.contraction 0""",
+    "pendulum": f"""{SMALL} --network.dim 96 --network.num-heads 3 --network.ffn-dim 288 --codec whole:10 --fps 20
+        --held-out 0.33 --generator.steps 20000 --generator.batch 64 --generator.context-noise 0
+        --corrector.steps 0 --trajectory-corrector.steps 30000 --tuning.seeds 64""",
     "footage": """--size 48x32 --fps 25 --held-out 0.5 --generator.steps 1000 --generator.batch 16
         --generator.openings 4 --corrector.steps 600 --corrector.batch 8 --corrector.width 48
         --corrector.contraction 0""",
@@ -64,7 +64,8 @@ def pendulum(path: Path) -> None:
     def picture(state: Any) -> Any:
         return np.array(Image.fromarray(task.render()[122:378, 122:378]).reduce(8))
 
-    record(task, range(300), lambda rng, steps: rng.uniform(-2, 2, (steps, 1)), picture, path)
+    seeds = range(10_000, 10_900)  # The options were chosen on lower ones.
+    record(task, seeds, lambda rng, steps: rng.uniform(-2, 2, (steps, 1)), picture, path)
 
 
 def footage(path: Path) -> None:

@@ -51,7 +51,7 @@ def test_it_rewinds_both_chunks_by_their_own_actions(world):
     past, own = errors(world.corrector.whole(embedding, earlier))
     assert past < 0.02 and own < 0.02  # The states vary by 1.
     assert errors(world.corrector.whole(embedding, earlier.roll(1, 0)))[0] > 10 * past
-    assert errors(world.corrector.given(embedding))[0] < 0.1
+    assert errors(world.corrector.given(embedding)) == (0, own)
 
 
 def test_its_guidance_leads_to_the_true_chunk(world):

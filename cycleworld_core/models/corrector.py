@@ -97,23 +97,14 @@ class TrajectoryCorrector(Corrector):
     kind = "trajectory"
 
     def given(self, embedding: Tensor) -> Reverse:
-        """Without the previous chunk's actions, only its last frame can be known."""
+        """Without the previous chunk's actions it cannot know the past, and checks only the new chunk."""
         conditions = self.network.conditions(embedding)
-        idle = conditions[:, :1].clone()
-        idle[..., 1 + self.network.config.text_dim :] = 0
-        reverse = self._rewinding(torch.cat([idle, conditions], 1))
-        return reverse._replace(target=lambda previous: previous[:, -1:].expand_as(previous))
+        return Reverse(lambda x, noise: torch.zeros_like(x), torch.zeros_like, lambda x: self.network(x, conditions))
 
     def whole(self, embedding: Tensor, earlier: Tensor) -> Reverse:
         """`earlier` holds the prompt and the actions of the previous chunk."""
-        return self._rewinding(self.network.conditions(earlier, embedding))
-
-    def _rewinding(self, conditions: Tensor) -> Reverse:
-        network, frames = self.network, self.network.config.frames
-        return Reverse(
-            lambda x, noise: network(x, conditions)[:, :-frames].expand_as(x),
-            own=lambda x: network(x, conditions[:, -frames:]),
-        )
+        conditions = self.network.conditions(earlier, embedding)
+        return Reverse(lambda x, noise: self.network(x, conditions)[:, : x.shape[1]], own=self.given(embedding).own)
 
 
 KINDS: Mapping[type[nn.Module], type[Corrector]] = {

@@ -11,7 +11,7 @@ from cycleworld_core.models.world import World
 LAST = 1000  # `_within` turns it into the world's last step.
 SUITED: Mapping[str, Mapping[str, Any]] = {
     "local": {"target": "clean"},
-    "trajectory": {"target": "clean", "k": 32, "conjugate": True, "window": (LAST, LAST)},
+    "trajectory": {"target": "clean", "k": 48, "conjugate": True, "window": (LAST, LAST)},
 }
 
 

@@ -27,9 +27,9 @@ class TrajectoryFitting(Settings):
     state: Annotated[int, Range(1, 1024)] = 8
     """Numbers in its state. Give it about four for each way in which the scene can move."""
     width: Annotated[int, Range(1, 4096)] = 96
-    noise: Weight = 0.1
+    noise: Weight = 0.03
     """Largest standard deviation added to R's input."""
-    optimiser: Optimiser = Optimiser(lr=5e-3, weight_decay=0.01, decay=0.9)
+    optimiser: Optimiser = Optimiser(lr=3e-3, weight_decay=0.01, decay=0.9)
 
     def network(self, world: World) -> TrajectoryConfig:
         frames, channels, *cells = world.chunk_shape

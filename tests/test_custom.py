@@ -167,6 +167,21 @@ def test_a_world_of_videos_reads_its_captions_and_resumes_inside_its_data(cli, t
     cli(*command, refused="data was")
 
 
+@pytest.mark.parametrize("recipe", ["custom", "paper"])
+def test_a_later_stage_is_tuned_on_the_held_out_data_too(cli, tmp_path, caplog, recipe):
+    np.savez(tmp_path / "walks.npz", **walks(20, seed=0))
+    first = ("train", "custom", "--data", tmp_path / "walks.npz", "--out", tmp_path / "fit", *QUICK)
+    cli(*first)
+    caplog.clear()
+    if recipe == "custom":
+        cli(*first, "--paper-corrector.steps", 2)
+    else:
+        nothing = [word for stage in ("ode-reverse", "dmd-reverse", "ccl") for word in (f"--{stage}.steps", 0)]
+        world = ("--world", tmp_path / "fit" / "world", "--wan-teacher", "None", "--wan-student", "None")
+        cli("train", "paper", *world, "--out", tmp_path / "tuned", *nothing, *BRIEF)
+    assert caplog.text.count("CGI changes the held out error") == caplog.text.count("Tuning guidance") == 1
+
+
 def test_one_array_of_24_states_makes_a_world_that_gives_arrays_back(cli, tmp_path):
     states = np.concatenate([SWINGS[0, :24] + np.array([1e9, 0]), np.full((24, 1), 7)], -1)
     np.save(tmp_path / "states.npy", states)

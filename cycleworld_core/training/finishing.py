@@ -64,7 +64,8 @@ def finish(
             extras(partial)
         pairings: dict[str, dict[str, Pairing]] = {name: {} for name in stored}
         for variant in (None, *variants) if stored else ():
-            each = replace(load_world(partial, variant=variant, device=folder.job.device), data=world.data)
+            each = load_world(partial, variant=variant, device=folder.job.device)
+            each = replace(each, data=world.data, folder=world.folder or target)  # Held-out data lies beside it.
             for name, corrector in stored.items():
                 pairing = pair(folder, each, corrector, protocol, dtype)
                 pairings[name][generator_id(each)] = replace(pairing, default=asdict(guidance)) if guidance else pairing

@@ -25,7 +25,7 @@ class TrajectoryFitting(Settings):
     steps: Steps
     batch: Count = 64
     state: Annotated[int, Range(1, 1024)] = 8
-    """Numbers in its state. Give it about four for each way in which the scene can move."""
+    """Numbers in its state. It needs at least two for each way in which the scene can move."""
     width: Annotated[int, Range(1, 4096)] = 96
     noise: Weight = 0.03
     """Largest standard deviation added to R's input."""

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import flop_registry
 from tqdm.auto import tqdm
 
 from cycleworld_core.evaluation.profiling.modes import MODES
-from cycleworld_core.models.rotary import cached_rotation
+from cycleworld_core.models.rotary import forget_rotations
 from cycleworld_core.models.transformer import TransformerConfig
 from cycleworld_core.sampling.chunk import Chunk
 from cycleworld_core.sampling.prompts import as_rows
@@ -75,12 +75,12 @@ class Work(TorchDispatchMode):
 @contextmanager
 def faked() -> Iterator[Memory]:
     card_like("longlive").sampler.steps()  # needs real numbers, and remembers them
-    cached_rotation.cache_clear()
+    forget_rotations()
     try:
         with FakeTensorMode(allow_non_fake_inputs=True), Memory() as memory:
             yield memory
     finally:
-        cached_rotation.cache_clear()
+        forget_rotations()
 
 
 def count_mode(name: str, config: TransformerConfig = TransformerConfig()) -> dict[str, float]:

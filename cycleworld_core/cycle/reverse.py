@@ -13,6 +13,7 @@ def predecessor(reverse: Reverse, x: Tensor, noise: Tensor) -> Tensor:
 def cycle_discrepancy(reverse: Reverse, x: Tensor, previous: Tensor, noise: Tensor, skip: int = 0) -> Tensor:
     """D, one float32 per batch row: the mean squared difference between the past and R's prediction of it.
 
+    Where R has a view of x itself, that view's error is added.
     The first `skip` frames are left out. No gradient reaches `previous`.
     """
     error = reverse.target(previous.detach()).float() - predecessor(reverse, x, noise).float()

@@ -14,9 +14,9 @@ def rotation(head_dim: int, start: int, grid: tuple[int, int, int], device: torc
 
 
 def _rotation(head_dim: int, start: int, grid: tuple[int, int, int], device: torch.device) -> Rotation:
-    spatial, along = 2 * (head_dim // 6), _turns if torch.compiler.is_compiling() else cached_turns
+    spatial, turns = 2 * (head_dim // 6), _turns if torch.compiler.is_compiling() else cached_turns
     axes = ((head_dim - 2 * spatial, start), (spatial, 0), (spatial, 0))
-    runs = [along(axis, n, first, grid, device) for axis, (n, first) in enumerate(axes)]
+    runs = [turns(axis, n, first, grid, device) for axis, (n, first) in enumerate(axes)]
     return torch.cat(runs, -2).view(-1, 1, head_dim // 2, 2)
 
 

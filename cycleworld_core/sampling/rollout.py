@@ -213,12 +213,14 @@ class Rollout:
     def reverse(self, prompts: Sequence[Blend | Tensor], actions: Tensor | None = None) -> Reverse:
         """R for a next chunk with these inputs. The paper's R reads those of the last chunk, unless that was given."""
         encoder, corrector, last = self.world.text_encoder, self.world.need_corrector(), self.history[-1]
-        space, condition = self.world.card.actions, Condition.of(encoder, prompts, False, actions)
+        space = self.world.card.actions
         if isinstance(corrector, TrajectoryCorrector) and (space is None or last.actions is not None):
+            new = Condition.of(encoder, prompts, False, actions)
             earlier = Condition.of(encoder, last.prompts or prompts, False, last.actions)
-            return corrector.whole(condition.embedding(encoder, space), earlier.embedding(encoder, space))
+            return corrector.whole(new.embedding(encoder, space), earlier.embedding(encoder, space))
         if corrector.kind != "local" and last.prompts:
-            condition = Condition.of(encoder, last.prompts, False, last.actions)
+            prompts, actions = last.prompts, last.actions
+        condition = Condition.of(encoder, prompts, False, actions)
         if self._reverse is None or any(self._reverse[0].changed(condition)) or corrector.network.training:
             with torch.no_grad():
                 self._reverse = condition, corrector.given(condition.embedding(encoder, space))

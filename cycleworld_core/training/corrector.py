@@ -34,7 +34,7 @@ from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Optimiser
 from cycleworld_core.training.settings import Count, Range, Settings
 from cycleworld_core.training.stages.denoising import Denoising, pair_loss, train_denoiser
-from cycleworld_core.training.stages.local import LocalFitting, local_loss, train_local
+from cycleworld_core.training.stages.local import LocalFitting, condition_columns, local_loss, train_local
 from cycleworld_core.worlds.loading import load_world
 from cycleworld_core.worlds.saving import generator_id, save_corrector
 
@@ -165,8 +165,7 @@ def local_config(
     _, channels, rows, columns = world.chunk_shape
     pictures = world.codec.pictures_per_frame // together if together else world.codec.separable_pictures
     periodic = world.codec.periodic
-    actions = world.card.actions.width * world.codec.pictures_per_frame // pictures if world.card.actions else 0
-    words = world.generator.config.text_dim - actions * pictures * world.card.sampler.chunk_frames
+    words, actions = condition_columns(world, pictures * world.card.sampler.chunk_frames)
     require(periodic or depth != 0, "A local corrector for this world needs a depth of 1 or more.")
     return LocalConfig(
         channels,

@@ -16,7 +16,7 @@ from cycleworld_core.training.data.clips import Source
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner, Optimiser
 from cycleworld_core.training.settings import Count, Range, Settings, Share, Steps, Weight
-from cycleworld_core.training.stages.local import fit_in_float32
+from cycleworld_core.training.stages.local import fit_in_float32, jittered
 
 NUDGE = 0.02  # by which R's Jacobian is probed, in a latent that varies by about 1
 
@@ -51,9 +51,6 @@ def train_steps(job: Job, start: LocalNetwork, source: Source, config: StepFitti
     """
     network = job.trainee(start)
 
-    def noised(x: Tensor) -> Tensor:
-        return x + config.noise * torch.rand_like(x[:, :1, :1, :1, :1]) * torch.randn_like(x) if config.noise else x
-
     def jacobian(pictures: Tensor, conditions: Tensor) -> Tensor:
         """Its mean square, by a finite difference."""
         pairs = torch.cat([pictures, pictures + NUDGE * torch.randn_like(pictures)], 1)
@@ -67,9 +64,9 @@ def train_steps(job: Job, start: LocalNetwork, source: Source, config: StepFitti
         conditions = network.conditions(text, pictures.shape[1])[:, 1:].flatten(0, 1)
         before, after = (each.flatten(0, 1)[:, None] for each in (pictures[:, :-1], pictures[:, 1:]))
         if unrolled:
-            error = F.l1_loss(network(noised(x), text), network.last_picture(clips.latents[:, 0]))
+            error = F.l1_loss(network(jittered(x, config.noise), text), network.last_picture(clips.latents[:, 0]))
         else:
-            error = F.l1_loss(network.step(noised(after), conditions), before)
+            error = F.l1_loss(network.step(jittered(after, config.noise), conditions), before)
         return error + config.contraction * jacobian(after[::7], conditions[::7]) if config.contraction else error
 
     fit_in_float32(job, config.steps, Learner(network, config.optimiser), loss)

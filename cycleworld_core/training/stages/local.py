@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cycleworld_core.models.corrector import LocalCorrector
 from cycleworld_core.models.local import LocalNetwork
+from cycleworld_core.models.world import World
 from cycleworld_core.training.data.clips import Source
 from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner, Optimiser
@@ -27,6 +28,17 @@ class LocalFitting(Settings):
     lag_decay: Weight = 0.0
     """Picture k counts 1 / k^lag_decay. At 2, far pictures that have moved by a wavelength make no false minima."""
     optimiser: Optimiser = EXACT
+
+
+def condition_columns(world: World, steps: int) -> tuple[int, int]:
+    """How many columns of an embedding hold the prompt, and how many the actions of one of a chunk's steps."""
+    actions = world.card.actions.width * world.chunk_pictures if world.card.actions else 0
+    return world.generator.config.text_dim - actions, actions // steps
+
+
+def jittered(x: Tensor, largest: float) -> Tensor:
+    """With Gaussian noise, whose standard deviation is drawn for each batch row."""
+    return x + largest * torch.rand_like(x[:, :1, :1, :1, :1]) * torch.randn_like(x) if largest else x
 
 
 def local_loss(job: Job, network: LocalNetwork, source: Source, config: LocalFitting) -> Callable[[int], Tensor]:

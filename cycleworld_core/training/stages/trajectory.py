@@ -16,6 +16,7 @@ from cycleworld_core.training.job import Job
 from cycleworld_core.training.learner import Learner, Optimiser
 from cycleworld_core.training.loop import fit_one
 from cycleworld_core.training.settings import Count, Range, Settings, Steps, Weight
+from cycleworld_core.training.stages.local import condition_columns, jittered
 
 GROWING = 0.3  # the first share of the steps, in which it rewinds ever further
 
@@ -34,8 +35,7 @@ class TrajectoryFitting(Settings):
     def network(self, world: World) -> TrajectoryConfig:
         frames, channels, *cells = world.chunk_shape
         require(cells == [1, 1], "A trajectory corrector needs states, or pictures with --codec whole:N.")
-        actions = world.card.actions.width * world.codec.pictures_per_frame if world.card.actions else 0
-        words = world.generator.config.text_dim - actions * frames
+        words, actions = condition_columns(world, frames)
         return TrajectoryConfig(
             channels, frames, world.codec.separable_pictures, words, actions, self.state, self.width
         )
@@ -51,8 +51,7 @@ def trajectory_loss(
         x, truth = clips.latents[:, 1], clips.latents.flatten(1, 2)
         grown = min(1, step / (GROWING * config.steps)) if config.steps else 1
         frames = 1 + int(grown * (truth.shape[1] - 1))
-        noised = x + config.noise * torch.rand_like(x[:, :1, :1]) * torch.randn_like(x)
-        error = (network(noised, network.conditions(*clips.text.unbind(1))) - truth)[:, -frames:]
+        error = (network(jittered(x, config.noise), network.conditions(*clips.text.unbind(1))) - truth)[:, -frames:]
         return (reduce(error**2, "b f (p c) 1 1 -> b f p", "mean", p=network.config.pictures) + 1e-20).sqrt().mean()
 
     return loss
